@@ -1,0 +1,60 @@
+"""Which of a spec's extents, strides and addresses keep it off the fastest tensor-core kernels."""
+
+from math import gcd
+from typing import NamedTuple
+
+from gemm_core.environment import Environment
+from gemm_core.gpus import has_tensor_cores, tensor_cores_from
+from gemm_core.spec import GemmSpec
+
+# Addresses, leading dimensions and contiguous extents should be multiples of this many bytes
+# (cuBLAS manual, 2.1.11). Aligning the leading dimensions alone gains nothing.
+ALIGNMENT = 16
+_FAST_FLOAT64 = ((8, 0), (9, 0), (10, 0))
+
+
+class Misalignment(NamedTuple):
+    matrix: str  # a, b or out
+    field: str  # the spec's field
+    value: int
+    multiple: int  # what the value should be a multiple of
+    aligned_bytes: int
+
+
+def misalignments(spec: GemmSpec) -> list[Misalignment]:
+    found = []
+    for matrix in spec.stored():
+        size = matrix.itemsize
+        fields = [(matrix.width_name, matrix.width), (matrix.ld_name, matrix.ld)]
+        if spec.batch > 1:
+            fields.append((matrix.stride_name, matrix.stride))
+        for field, value in fields:
+            if value * size % ALIGNMENT:
+                aligned = gcd(value * size, ALIGNMENT)
+                found.append(Misalignment(matrix.name, field, value, ALIGNMENT // size, aligned))
+        if spec.alignment < ALIGNMENT:
+            found.append(
+                Misalignment(matrix.name, "alignment", spec.alignment, ALIGNMENT, spec.alignment)
+            )
+    return found
+
+
+def tensor_core_inputs(spec: GemmSpec) -> str:
+    """The type that tensor cores would be fed."""
+    if spec.compute == "fp32_split":
+        return "float16"
+    return (
+        "tf32" if spec.compute == "tf32" and spec.dtype in ("float32", "complex64") else spec.dtype
+    )
+
+
+def alignment_matters(spec: GemmSpec, env: Environment) -> bool:
+    """Only tensor cores care. An unknown GPU is taken to have them."""
+    inputs, capability = tensor_core_inputs(spec), env.capability
+    if inputs == "float64":
+        return capability is None or capability in _FAST_FLOAT64
+    if spec.dtype == "int8" and spec.compute != "int32" and not spec.scaling:
+        return False
+    if capability is None:
+        return tensor_cores_from(inputs) is not None
+    return has_tensor_cores(inputs, env.gpu, capability)

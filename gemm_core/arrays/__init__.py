@@ -1,0 +1,1 @@
+"""One adapter for each kind of array: its address, strides, stream and allocator."""

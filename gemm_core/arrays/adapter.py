@@ -1,0 +1,98 @@
+"""What every adapter provides, and the operand that it makes of an array."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from gemm_core.dtypes import DTYPES
+from gemm_core.errors import OperandError
+from gemm_core.protocols import Gpu, Memory
+from gemm_core.steps import Buffer, Region, packed_strides
+
+# What identifies a repeat of a call, then the addresses of a, b and out (0 if there is no out).
+Glance = tuple[Hashable, int, int, int]
+
+
+class Adapter:
+    """The defaults suit an array whose owner we know nothing about."""
+
+    # Whether a call must finish before it returns, because the owner has no stream that we know.
+    waits = True
+    immutable = False
+    # A cheap look at (a, b, out) for repeat calls. It gives None for anything unusual.
+    glance: Callable[[Any, Any, Any], Glance | None] | None = None
+
+    def read(self, array: Any, buffer: Buffer) -> "Operand":
+        raise NotImplementedError
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: int | None) -> Any:
+        """A new, writable, C-contiguous array."""
+        raise NotImplementedError
+
+    def finish(self, result: Any, like: Any, transposed: bool) -> Any:
+        """What the caller gets for an array from `empty`, its last two axes swapped if asked."""
+        return result.swapaxes(-1, -2) if transposed else result
+
+    def address(self, array: Any) -> int:
+        return self.read(array, Buffer.OUT).address
+
+    def alias(self, array: Any) -> Any:
+        """What keeps the array's present memory alive, whatever becomes of `array`."""
+        return array
+
+    def scratch(self, gpu: Gpu, nbytes: int, stream: int) -> Memory:
+        return gpu.scratch(nbytes, stream)
+
+    def current_stream(self, device: int) -> int:
+        return 0
+
+    def written(self, array: Any) -> None:
+        """Tell the owner that `array` has been written through its address."""
+
+
+class Operand(NamedTuple):
+    region: Region
+    address: int
+    device: int | None  # None for host memory
+    adapter: Adapter
+    # The caller's object, and whatever else keeps the memory alive.
+    array: Any
+    keepalive: Any = None
+    # Why it cannot be `out`, if so.
+    read_only: str | None = None
+    # The stream on which its data is, or will be, ready.
+    stream: int | None = None
+    # Whether `address` is that of a copy, made as the array was read.
+    copied: bool = False
+
+
+class Borrowed(NamedTuple):
+    """Memory from a framework's allocator."""
+
+    address: int
+    owner: Any
+
+
+def name_of(buffer: Buffer) -> str:
+    return buffer.name.lower()
+
+
+def unsupported_dtype(buffer: Buffer, dtype: object, cast: str) -> OperandError:
+    """`cast` is the expression that would work, with {} for the argument's name."""
+    name = name_of(buffer)
+    return OperandError(
+        f"{name} has type {dtype}, which is not supported: cast it, as in {cast.format(name)}"
+    )
+
+
+def region_from_bytes(
+    buffer: Buffer, dtype: str, shape: tuple[int, ...], byte_strides: tuple[int, ...] | None
+) -> Region | None:
+    """None if a stride that matters is not a whole number of elements."""
+    if byte_strides is None:
+        return Region(buffer, 0, dtype, shape, packed_strides(shape))
+    size = DTYPES[dtype].size
+    if any(
+        stride % size and extent > 1 for extent, stride in zip(shape, byte_strides, strict=True)
+    ):
+        return None
+    return Region(buffer, 0, dtype, shape, tuple([stride // size for stride in byte_strides]))

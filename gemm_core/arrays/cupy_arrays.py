@@ -1,0 +1,74 @@
+"""CuPy arrays. This module is imported only once the caller has passed one."""
+
+from typing import Any
+
+import cupy
+
+from gemm_core.arrays.adapter import Adapter, Borrowed, Glance, Operand, unsupported_dtype
+from gemm_core.arrays.foreign import gpu_region
+from gemm_core.arrays.host import NUMPY_NAMES
+from gemm_core.dtypes import DTYPES
+from gemm_core.errors import OutOfMemoryError
+from gemm_core.protocols import Gpu, Memory
+from gemm_core.steps import Buffer
+
+
+def _glance(a: Any, b: Any, out: Any) -> Glance | None:
+    if type(b) is not cupy.ndarray:
+        return None
+    left, right = a.data, b.data
+    key = (
+        a.shape,
+        a.strides,
+        a.dtype,
+        left.device_id,
+        b.shape,
+        b.strides,
+        b.dtype,
+        right.device_id,
+    )
+    if out is None:
+        return key, left.ptr, right.ptr, 0
+    if type(out) is not cupy.ndarray:
+        return None
+    result = out.data
+    return (
+        (key, out.shape, out.strides, out.dtype, result.device_id),
+        left.ptr,
+        right.ptr,
+        result.ptr,
+    )
+
+
+class CupyAdapter(Adapter):
+    waits = False
+
+    def __init__(self) -> None:
+        self.glance = _glance
+
+    def read(self, array: Any, buffer: Buffer) -> Operand:
+        if array.dtype not in NUMPY_NAMES:
+            raise unsupported_dtype(buffer, array.dtype, '{}.astype("float32")')
+        data = array.data
+        region = gpu_region(buffer, NUMPY_NAMES[array.dtype], array.shape, array.strides)
+        stream = self.current_stream(data.device_id)
+        return Operand(region, data.ptr, data.device_id, self, array, stream=stream)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: int | None) -> Any:
+        return cupy.empty(shape, DTYPES[dtype].numpy)
+
+    def scratch(self, gpu: Gpu, nbytes: int, stream: int) -> Memory:
+        # CuPy's pool would hand the block out again while a captured graph still uses it.
+        if gpu.is_capturing(stream):
+            return gpu.scratch(nbytes, stream)
+        try:
+            block = cupy.cuda.alloc(nbytes)
+        except cupy.cuda.memory.OutOfMemoryError as problem:
+            raise OutOfMemoryError(f"CuPy has no {nbytes:,} bytes for scratch") from problem
+        return Borrowed(block.ptr, block)
+
+    def current_stream(self, device: int) -> int:
+        return int(cupy.cuda.get_current_stream(device).ptr)
+
+
+CUPY = CupyAdapter()

@@ -1,0 +1,56 @@
+"""JAX arrays. This module is imported only once the caller has passed one."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from gemm_core.arrays.adapter import Adapter, Operand, name_of, unsupported_dtype
+from gemm_core.arrays.foreign import DLPACK
+from gemm_core.arrays.host import NUMPY, NUMPY_NAMES
+from gemm_core.dtypes import DTYPES
+from gemm_core.errors import OperandError
+from gemm_core.steps import Buffer
+
+
+class JaxAdapter(Adapter):
+    immutable = True
+
+    def read(self, array: Any, buffer: Buffer) -> Operand:
+        name = name_of(buffer)
+        if isinstance(array, jax.core.Tracer):
+            raise OperandError(
+                f"{name} is a JAX tracer: gemm needs real data, so call it outside jit, grad "
+                "and vmap, or use jax.numpy.matmul there"
+            )
+        if array.is_deleted():
+            raise OperandError(f"{name} has been deleted or donated")
+        if array.dtype not in NUMPY_NAMES:
+            raise unsupported_dtype(buffer, array.dtype, '{}.astype("float32")')
+        if len(array.devices()) != 1:
+            raise OperandError(f"{name} is spread over several devices: jax.device_put it on one")
+        # Both ways wait for the data, which JAX's raw pointer does not.
+        if _device_of(array).platform == "cpu":
+            operand = NUMPY.read(np.asarray(array), buffer)
+        else:
+            operand = DLPACK.read(array, buffer)
+        return operand._replace(adapter=self, array=array, read_only="JAX arrays are immutable")
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: int | None) -> Any:
+        if jax.dtypes.canonicalize_dtype(DTYPES[dtype].numpy) != DTYPES[dtype].numpy:
+            raise OperandError(f"JAX would narrow the {dtype} result: turn jax_enable_x64 on")
+        return DLPACK.empty(like, shape, dtype, device)
+
+    def finish(self, result: Any, like: Any, transposed: bool) -> Any:
+        if isinstance(result, np.ndarray):
+            result = jax.device_put(result, _device_of(like))
+        else:
+            result = jax.numpy.from_dlpack(result)
+        return super().finish(result, like, transposed)
+
+
+def _device_of(array: Any) -> Any:
+    return next(iter(array.devices()))
+
+
+JAX = JaxAdapter()

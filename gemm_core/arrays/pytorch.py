@@ -1,0 +1,124 @@
+"""PyTorch tensors. This module is imported only once the caller has passed one."""
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from gemm_core.arrays.adapter import (
+    Adapter,
+    Borrowed,
+    Glance,
+    Operand,
+    name_of,
+    unsupported_dtype,
+)
+from gemm_core.dtypes import DTYPES
+from gemm_core.errors import OperandError, OutOfMemoryError
+from gemm_core.protocols import Gpu, Memory
+from gemm_core.steps import Buffer, Region
+
+_TYPES = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
+_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+_grad_enabled = torch.is_grad_enabled
+
+
+def _glance(a: Any, b: Any, out: Any) -> Glance | None:
+    # Conjugate views need no look here: complex calls never take the shortcut.
+    if type(a) not in _PLAIN or type(b) not in _PLAIN or forward_ad._current_level >= 0:
+        return None
+    try:
+        if ((a.requires_grad or b.requires_grad) and _grad_enabled()) or a.is_neg() or b.is_neg():
+            return None
+        if out is None:
+            key = (a.shape, a.stride(), a.dtype, a.device, b.shape, b.stride(), b.dtype, b.device)
+            return key, a.data_ptr(), b.data_ptr(), 0
+        if type(out) not in _PLAIN or out.requires_grad or out.is_neg():
+            return None
+        return (
+            (
+                a.shape, a.stride(), a.dtype, a.device,
+                b.shape, b.stride(), b.dtype, b.device,
+                out.shape, out.stride(), out.dtype, out.device,
+            ),
+            a.data_ptr(), b.data_ptr(), out.data_ptr(),
+        )  # fmt: skip
+    except RuntimeError:  # Sparse, nested or wrapped: `read` explains.
+        return None
+
+
+class TorchAdapter(Adapter):
+    waits = False
+
+    def __init__(self) -> None:
+        self.glance = _glance
+        # The public ways to do these two take several microseconds each.
+        if hasattr(torch._C, "_cuda_getCurrentRawStream"):
+            self.current_stream = torch._C._cuda_getCurrentRawStream  # type: ignore[method-assign]
+        try:
+            torch._C._increment_version(())
+            self._increment_versions = torch._C._increment_version
+        except (AttributeError, TypeError):
+            self._increment_versions = lambda one: torch.autograd.graph.increment_version(*one)
+
+    def read(self, array: Any, buffer: Buffer) -> Operand:
+        name, device = name_of(buffer), array.device
+        if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
+            raise OperandError(f"{name} is on {device}: move it to the CPU or to an NVIDIA GPU")
+        if array.layout is not torch.strided or array.is_nested:
+            raise OperandError(f"{name} is a sparse or nested tensor: give a dense one")
+        if array.dtype not in _NAMES:
+            raise unsupported_dtype(buffer, array.dtype, "{}.to(torch.float32)")
+        dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
+        if dual or (array.requires_grad and _grad_enabled()):
+            raise OperandError(
+                f"{name} carries a gradient, which gemm would lose: pass {name}.detach()"
+                + ("" if dual else ", or call it under torch.no_grad()")
+            )
+        try:
+            address = array.data_ptr()
+        except RuntimeError:
+            address = 0
+        if not address and array.numel():
+            raise OperandError(
+                f"{name} is a {type(array).__name__} with no memory of its own (a wrapper, or "
+                "inside torch.func or torch.compile): give the plain tensor"
+            )
+        conj, neg = array.is_conj(), array.is_neg()
+        region = Region(
+            buffer, 0, _NAMES[array.dtype], tuple(array.shape), array.stride(), conj, neg
+        )
+        read_only = "it is a conjugated or negated view" if conj or neg else None
+        if buffer is Buffer.OUT and array.is_inference() and not torch.is_inference_mode_enabled():
+            read_only = "it is an inference tensor, outside inference mode"
+        if device.type == "cpu":
+            return Operand(region, address, None, self, array, None, read_only)
+        stream = self.current_stream(device.index)
+        return Operand(region, address, device.index, self, array, None, read_only, stream)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: int | None) -> Any:
+        return like.new_empty(shape, dtype=_TYPES[dtype])
+
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
+
+    def alias(self, array: Any) -> Any:
+        return array.detach()
+
+    def scratch(self, gpu: Gpu, nbytes: int, stream: int) -> Memory:
+        try:
+            block = torch.empty(nbytes, dtype=torch.uint8, device=gpu.index)
+        except torch.cuda.OutOfMemoryError as problem:
+            raise OutOfMemoryError(f"PyTorch has no {nbytes:,} bytes for scratch") from problem
+        return Borrowed(block.data_ptr(), block)
+
+    def current_stream(self, device: int) -> int:
+        return int(torch.cuda.current_stream(device).cuda_stream)
+
+    def written(self, array: Any) -> None:
+        # So that autograd notices if it had saved the old values.
+        self._increment_versions((array,))
+
+
+TORCH = TorchAdapter()

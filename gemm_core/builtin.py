@@ -1,0 +1,18 @@
+"""The built-in backends, devices and rules, by name, so that the core imports none of them."""
+
+import pkgutil
+from typing import Any
+
+_PARTS = {
+    "backends": "gemm_core.backends.catalogue:BACKENDS",
+    "rules": "gemm_core.diagnostics.rules:RULES",
+    "cpu": "gemm_core.backends.cpu.device:CPU",
+    "gpus": "gemm_core.backends.machine:GPUS",
+}
+loaded: dict[str, Any] = {}
+
+
+def builtin(part: str) -> Any:
+    if part not in loaded:
+        loaded[part] = pkgutil.resolve_name(_PARTS[part])
+    return loaded[part]

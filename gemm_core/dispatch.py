@@ -1,0 +1,129 @@
+"""From a call to a job: where it runs, and its routine, from the cache or newly planned."""
+
+from collections.abc import Hashable
+from math import gcd, prod
+from typing import Any
+
+from gemm_core import registry
+from gemm_core.caches import Cache
+from gemm_core.costs import worth_a_trip
+from gemm_core.dtypes import DTYPES
+from gemm_core.environment import HOST, Environment
+from gemm_core.errors import OperandError
+from gemm_core.framing import Framing, Geometry
+from gemm_core.launching import Job
+from gemm_core.lowering import Wishes, lower
+from gemm_core.operands import Call, check_overlap
+from gemm_core.options import Options
+from gemm_core.planner import Decision, Request, decide
+from gemm_core.routines import Routine
+from gemm_core.spec import GemmSpec
+from gemm_core.steps import Buffer, Region
+from gemm_core.transfers import travelling_layout
+from gemm_core.tuning.cache import tuned_choice
+from gemm_core.tuning.search import tune
+from gemm_core.verdicts import enforce
+
+_routines: Cache[Hashable, Routine] = Cache(2048)
+_PLAIN_GEMM = GemmSpec(m=1, n=1, k=1, dtype="float32")
+
+
+def decision_for(request: Request) -> Decision:
+    """The planner's decision, with what tuning knows, or finds out now if asked to."""
+    choice = tuned_choice(request)
+    wanted = choice is None and request.options.tune and registry.is_live_gpu(request.env)
+    if wanted and (schedule := decide(request).schedule) and schedule.specs:
+        choice = tune(request).winner.choice
+    return decide(request, choice) if choice else decide(request)
+
+
+def request_of(framing: Framing, env: Environment, options: Options) -> Request:
+    return Request(framing.spec, env, options, framing.views, framing.scratch_bytes)
+
+
+def runs_on_host(backend: str | None) -> bool | None:
+    """Whether a named backend works on host memory alone (True) or on a GPU alone (False)."""
+    if backend is None:
+        return None
+    named = registry.backend_named(backend)
+    if any(each.code == "no-gpu" for each in named.objections(_PLAIN_GEMM, HOST) or ()):
+        return False
+    on_gpu = named.objections(_PLAIN_GEMM, Environment()) or ()
+    return True if any(each.code == "wrong-device" for each in on_gpu) else None
+
+
+def machine_for(options: Options) -> Environment:
+    """The environment that the options ask for. A GPU that they need and lack is refused later."""
+    if options.device_kind == "cpu" or (
+        options.device_kind is None and runs_on_host(options.backend)
+    ):
+        return HOST
+    return registry.gpus().environment(options.device_index)
+
+
+def request_for(spec: GemmSpec, env: Environment | None, options: Options) -> Request:
+    if not isinstance(spec, GemmSpec):
+        raise OperandError(
+            f"spec is a {type(spec).__name__}: give a GemmSpec, or use plan_for on arrays"
+        )
+    if env is None:
+        return Request(spec, machine_for(options), options)
+    if not isinstance(env, Environment):
+        raise OperandError(
+            f"env is {env!r}: give Environment.describe(...) or Environment.current()"
+        )
+    if (options.device_kind == "cpu" and env.has_gpu) or options.device_index not in (
+        None,
+        env.device,
+    ):
+        raise OperandError(f"device contradicts env, which is {env}: give only one of them")
+    return Request(spec, env, options)
+
+
+def geometry_of(call: Call, travels: bool, keep: tuple[Buffer, ...] = ()) -> Geometry:
+    """`travels` if host arrays go to a GPU, where all but those in `keep` lose their gaps."""
+    regions: list[Region | None] = [None] * Buffer.SCRATCH
+    alignments = [16] * Buffer.SCRATCH
+    for buffer, operand in call.operands.items():
+        repacked = travels and buffer not in keep
+        regions[buffer] = travelling_layout(operand.region) if repacked else operand.region
+        if operand.device is not None:
+            alignments[buffer] = gcd(operand.address, 16)
+    return Geometry(tuple(regions), tuple(alignments), call.scaled, call.alpha == 0, call.beta == 0)
+
+
+def place(call: Call, wishes: Wishes, options: Options) -> tuple[Environment, bool]:
+    """Where `gemm` runs, and whether that was our own choice, with the CPU to fall back on."""
+    if call.lead.device is not None:
+        return registry.gpus().environment(call.lead.device), False
+    if options.device_kind or wishes.algo is not None or runs_on_host(options.backend) is not None:
+        return machine_for(options), False
+    a, b = call.operands[Buffer.A].region, call.operands[Buffer.B].region
+    sizes = prod(a.shape), prod(b.shape)
+    if min(sizes) and a.shape and b.shape:
+        turned = len(a.shape) > 1 and str(wishes.trans_a).upper() not in ("FALSE", "N", "0")
+        k, shared = a.shape[-2 if turned else -1], min(prod(a.shape[:-2]), prod(b.shape[:-2]))
+        products = sizes[0] * sizes[1] // (k * shared)
+        nbytes = (sum(sizes) + products // k) * DTYPES[a.dtype].size
+        if worth_a_trip(products, nbytes, a.dtype) and registry.gpus().count():
+            return registry.gpus().environment(None), True
+    return HOST, False
+
+
+def job_for(call: Call, wishes: Wishes, options: Options, env: Environment) -> Job:
+    check_overlap(call.operands)
+    on_gpu = env.device is not None
+    geometry = geometry_of(call, on_gpu and call.lead.device is None)
+    key: Any = (geometry, wishes, options, env.device, env is HOST)
+    try:
+        routine = _routines.get(key)
+    except TypeError:
+        raise OperandError(f"these arguments must be names, numbers or types: {wishes}") from None
+    gpu = registry.gpus().device(env.device) if on_gpu else None
+    if routine is None:
+        framing = lower(geometry, wishes)
+        decision = enforce(decision_for(request_of(framing, env, options)))
+        device = gpu or registry.cpu()
+        with device.activate():
+            routine = _routines.keep(key, Routine(framing, decision, device))
+    return Job(routine, call, geometry, gpu)

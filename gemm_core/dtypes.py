@@ -1,0 +1,105 @@
+"""The element types, the names that people give them, and which ones multiply together."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+
+@dataclass(frozen=True, slots=True)
+class DType:
+    name: str
+    numpy: np.dtype[Any]
+    size: int
+    kind: Literal["float", "complex", "int"]
+    cuda_code: int  # cudaDataType_t
+    dlpack_code: int  # DLDataTypeCode
+    aliases: tuple[str, ...]
+
+
+def _dtype(
+    scalar: Any, kind: Literal["float", "complex", "int"], cuda: int, dlpack: int, aliases: str
+) -> DType:
+    numpy = np.dtype(scalar)
+    return DType(numpy.name, numpy, numpy.itemsize, kind, cuda, dlpack, tuple(aliases.split()))
+
+
+# Codes are from CUDA's library_types.h and from dlpack.h 1.3. The table is closed because NumPy's
+# own parser is a trap: it reads "f16" as float128 and "i8" as int64.
+DTYPES = {
+    dtype.name: dtype
+    for dtype in (
+        _dtype(np.float16, "float", 2, 2, "fp16 f16 half cuda_r_16f"),
+        _dtype(ml_dtypes.bfloat16, "float", 14, 4, "bf16 cuda_r_16bf"),
+        _dtype(np.float32, "float", 0, 2, "fp32 f32 single cuda_r_32f"),
+        _dtype(np.float64, "float", 1, 2, "fp64 f64 double cuda_r_64f"),
+        _dtype(np.complex64, "complex", 4, 5, "c64 cfloat cuda_c_32f"),
+        _dtype(np.complex128, "complex", 5, 5, "c128 cdouble cuda_c_64f"),
+        _dtype(np.int8, "int", 3, 0, "i8 cuda_r_8i"),
+        _dtype(np.int32, "int", 10, 0, "i32 cuda_r_32i"),
+        _dtype(ml_dtypes.float8_e4m3fn, "float", 28, 10, "fp8 e4m3 fp8_e4m3 cuda_r_8f_e4m3"),
+        _dtype(ml_dtypes.float8_e5m2, "float", 29, 12, "e5m2 fp8_e5m2 cuda_r_8f_e5m2"),
+    )
+}
+_NAMES = {alias: name for name, dtype in DTYPES.items() for alias in (name, *dtype.aliases)}
+
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+HALVES = ("float16", "bfloat16")
+DOUBLES = ("float64", "complex128")
+SCALED_RESULTS = ("bfloat16", "float16", "float32")
+
+INT32_MAX = 2**31 - 1
+# This many products of -128 and -128 add up to 2^31.
+FIRST_WRAPPING_K = 2**31 // 128**2
+
+# Input type -> result type -> the compute types that may sum it. This is cublasGemmEx's table
+# (cuBLAS manual, 2.8.12) with cuBLASLt's fp8 rows (3.4.17) and our own fp32_split.
+_SINGLE = ("fp32", "tf32")
+PRODUCTS: dict[str, dict[str, tuple[str, ...]]] = {
+    "float16": {"float16": (*_SINGLE, "fp16"), "float32": _SINGLE},
+    "bfloat16": {"bfloat16": _SINGLE, "float32": _SINGLE},
+    "float32": {"float32": (*_SINGLE, "fp32_split")},
+    "float64": {"float64": ("fp64",)},
+    "complex64": {"complex64": _SINGLE},
+    "complex128": {"complex128": ("fp64",)},
+    "int8": {"int32": ("int32",), "float32": _SINGLE},
+    **{name: dict.fromkeys(SCALED_RESULTS, ("fp32",)) for name in FP8},
+}
+
+
+def dtype_name(value: object) -> str:
+    """The NumPy name of a type given as a name, a dtype or a scalar class of any framework."""
+    if isinstance(value, str):
+        if value in DTYPES:
+            return value
+        text = value
+    elif isinstance(value, type):
+        text = {float: "float64", complex: "complex128"}.get(value, value.__name__)
+    else:
+        text = str(value)
+    module, _, name = text.strip().lower().rpartition(".")
+    if module in ("", "torch", "np", "numpy", "cupy", "cp", "jnp", "jax.numpy", "ml_dtypes"):
+        # To PyTorch "float" has 32 bits and to NumPy 64, so it means nothing alone.
+        if (module, name) == ("torch", "float"):
+            return "float32"
+        if name in _NAMES:
+            return _NAMES[name]
+    raise ValueError(f"{text!r} is not a supported type: use one of {', '.join(DTYPES)}")
+
+
+def default_out_dtype(dtype: str, scaled: bool) -> str:
+    if dtype in FP8 or (dtype == "int8" and scaled):
+        return "bfloat16"
+    return "int32" if dtype == "int8" else dtype
+
+
+def default_compute(dtype: str, out_dtype: str) -> str:
+    if dtype == "int8" and out_dtype == "int32":
+        return "int32"
+    return "fp64" if dtype in DOUBLES else "fp32"
+
+
+def sum_dtype(out_dtype: str) -> str:
+    """The type that holds partial sums of a result without losing accuracy."""
+    return "float32" if out_dtype in HALVES else out_dtype

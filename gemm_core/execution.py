@@ -1,0 +1,74 @@
+"""Prepares a decision's steps for a device, and runs them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from gemm_core import registry
+from gemm_core.environment import HOST
+from gemm_core.planner import Decision
+from gemm_core.protocols import Action, Device, Launcher, Scalar
+from gemm_core.remedies.direct import Direct
+from gemm_core.spec import GemmSpec
+from gemm_core.steps import Multiply, Step
+
+# Longer schedules are generated afresh on each run, so that no plan holds millions of steps.
+_KEPT_STEPS = 512
+
+
+class Program:
+    """A decision, ready to run. On the CPU device, NumPy stands in for a GPU's backends."""
+
+    def __init__(self, decision: Decision, device: Device) -> None:
+        schedule, env = decision.schedule, decision.request.env
+        assert schedule is not None
+        self.scratch_bytes = schedule.scratch_bytes
+        self._device = device
+        self._steps: Callable[[], Iterator[Step]] = schedule.steps
+        self._launchers: dict[GemmSpec, Launcher] = {}
+        for spec, backend in zip(schedule.specs, decision.backends, strict=False):
+            if env.has_gpu and device is registry.cpu():
+                launcher = registry.backend_named("numpy").prepare(spec, HOST)
+            elif backend.name == decision.choice.backend and hasattr(backend, "variants"):
+                tunable: Any = backend
+                launcher = tunable.prepare(spec, env, decision.choice.variant)
+            else:
+                launcher = backend.prepare(spec, env)
+            self._launchers[spec] = launcher
+
+        # The backend's own launcher, if that is all there is to run.
+        self.direct: Launcher | None = None
+        self._actions: list[Action] | None = None
+        spec = decision.request.spec
+        if isinstance(schedule, Direct) and schedule.specs and not (spec.bias or spec.scaling):
+            self.direct = launcher
+        else:
+            actions = [self._prepare(step) for step in islice(self._steps(), _KEPT_STEPS + 1)]
+            self._actions = actions if len(actions) <= _KEPT_STEPS else None
+
+    def run(self, addresses: Sequence[int], alpha: Scalar, beta: Scalar, stream: int) -> None:
+        if self.direct:
+            self.direct(addresses[0], addresses[1], addresses[2], alpha, beta, stream)
+            return
+        for action in map(self._prepare, self._steps()) if self._actions is None else self._actions:
+            action(addresses, alpha, beta, stream)
+
+    def _prepare(self, step: Step) -> Action:
+        if not isinstance(step, Multiply):
+            return self._device.prepare(step)
+        launch = self._launchers[step.spec]
+        a, b, out = step.a, step.b, step.out
+        vectors = (step.bias, step.a_scale, step.b_scale) if step.bias or step.a_scale else ()
+
+        def multiply(addresses: Sequence[int], alpha: Scalar, beta: Scalar, stream: int) -> None:
+            launch(
+                addresses[a.buffer] + a.offset,
+                addresses[b.buffer] + b.offset,
+                addresses[out.buffer] + out.offset,
+                alpha if step.alpha is None else step.alpha,
+                beta if step.beta is None else step.beta,
+                stream,
+                *[addresses[each.buffer] + each.offset if each else 0 for each in vectors],
+            )
+
+        return multiply

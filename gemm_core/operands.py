@@ -1,0 +1,205 @@
+"""Reads the arguments of one call, and refuses those that cannot go together."""
+
+import operator
+from typing import Any, NamedTuple
+
+from gemm_core.arrays.adapter import Adapter, Operand, name_of
+from gemm_core.arrays.foreign import gpu_of
+from gemm_core.arrays.host import NUMPY, array_from_list
+from gemm_core.arrays.lookup import adapter_for
+from gemm_core.dtypes import DTYPES, default_out_dtype, dtype_name
+from gemm_core.errors import OperandError
+from gemm_core.memory import overlap
+from gemm_core.options import Options
+from gemm_core.protocols import Scalar
+from gemm_core.scalars import is_number, number
+from gemm_core.steps import Buffer, Region
+
+Operands = dict[Buffer, Operand]
+Regions = dict[Buffer, Region]
+_SCALES = (Buffer.A_SCALE, Buffer.B_SCALE)
+
+
+class RawAddresses(Adapter):
+    """Integers, which only a plan's spec gives a shape."""
+
+    waits = False
+
+
+RAW = RawAddresses()
+
+
+class Arguments(NamedTuple):
+    """The arrays of a call, in the order of `Buffer`, and then its other arguments."""
+
+    a: Any
+    b: Any
+    out: Any = None
+    bias: Any = None
+    a_scale: Any = None
+    b_scale: Any = None
+    c: Any = None
+    alpha: Any = 1
+    beta: Any = None
+    stream: Any = None
+
+
+class Call(NamedTuple):
+    """Arguments that have been read and checked against each other."""
+
+    operands: Operands
+    # Whose kind the result is, and whose allocator supplies memory.
+    lead: Operand
+    alpha: Scalar
+    beta: Scalar
+    # Whether a scale was given, as an array or as a number (which is then part of alpha).
+    scaled: bool
+    stream: int | None
+
+
+def read_call(
+    arguments: Arguments,
+    options: Options,
+    expected: Regions | None = None,
+    out_dtype: Any = None,
+) -> Call:
+    """`expected` is what a plan's spec says of each buffer. Only with it are addresses taken."""
+    alpha = number("alpha", arguments.alpha)
+    beta = (
+        int(arguments.c is not None) if arguments.beta is None else number("beta", arguments.beta)
+    )
+    operands: Operands = {}
+    lists = {}
+    for buffer, value in zip(Buffer, arguments[: Buffer.SCRATCH], strict=False):
+        if value is None and buffer > Buffer.B:
+            continue
+        if expected is not None and type(value) is int:
+            operands[buffer] = _raw(value, buffer, expected, options)
+        elif buffer in _SCALES and is_number(value):
+            alpha *= number(name_of(buffer), value)
+        elif isinstance(value, list | tuple) or (buffer is Buffer.C and is_number(value)):
+            lists[buffer] = value
+        else:
+            operands[buffer] = adapter_for(value, buffer).read(value, buffer)
+    arrays = [operand for operand in operands.values() if operand.adapter is not RAW]
+    if lists:
+        _read_lists(lists, operands, expected, out_dtype)
+    lead = arrays[0] if arrays else operands[Buffer.A]
+
+    out = operands.get(Buffer.OUT)
+    if out is None and beta != 0 and Buffer.C not in operands:
+        raise OperandError(f"beta is {beta}, but there is nothing to scale: pass c or out")
+    if out is None and RAW in (operands[Buffer.A].adapter, operands[Buffer.B].adapter):
+        raise OperandError("raw addresses need out: pass an address or an array for the result")
+    if out is not None and out.read_only:
+        raise OperandError(
+            f"out cannot be written, as {out.read_only}: leave it out, or pass another"
+        )
+    _check_places(operands, options)
+    c = operands.get(Buffer.C)
+    if c and out and c.address == out.address and c.region[1:] == out.region[1:]:
+        del operands[Buffer.C]  # It is out itself, which beta scales in place.
+    scaled = arguments.a_scale is not None or arguments.b_scale is not None
+    return Call(operands, lead, alpha, beta, scaled, _stream_handle(arguments.stream, lead))
+
+
+def _raw(address: int, buffer: Buffer, expected: Regions, options: Options) -> Operand:
+    if buffer not in expected:
+        raise OperandError(f"{name_of(buffer)} was given, but the spec does not ask for it")
+    region = expected[buffer]
+    if options.device_kind == "cpu":
+        if address <= 0 and 0 not in region.shape:
+            raise OperandError(f"{name_of(buffer)} is {address}, which is not an address")
+        return Operand(region, address, None, RAW, address)
+    device = options.device_index if 0 in region.shape else gpu_of(address, buffer)
+    return Operand(region, address, device, RAW, address)
+
+
+def _read_lists(
+    lists: dict[Buffer, Any], operands: Operands, expected: Regions | None, out_dtype: Any
+) -> None:
+    if Buffer.OUT in lists:
+        raise OperandError("out is a list, which cannot be written in place: pass an array")
+    inputs = [operands[each].region.dtype for each in (Buffer.A, Buffer.B) if each in operands]
+    if not inputs and expected is None:
+        inputs = sorted(
+            array_from_list(lists[each], each, None).dtype.name for each in (Buffer.A, Buffer.B)
+        )
+    for buffer, values in lists.items():
+        if expected and buffer in expected:
+            dtype = expected[buffer].dtype
+        elif buffer in _SCALES:
+            dtype = "float32"
+        elif buffer <= Buffer.B:
+            dtype = inputs[0]  # Of two lists, complex128 sorts before float64.
+        elif Buffer.OUT in operands:
+            dtype = operands[Buffer.OUT].region.dtype
+        else:
+            scaled = any(each in lists or each in operands for each in _SCALES)
+            dtype = result_dtype(out_dtype, operands[Buffer.A].region.dtype, scaled)
+        operands[buffer] = NUMPY.read(array_from_list(values, buffer, dtype), buffer)._replace(
+            copied=True
+        )
+
+
+def result_dtype(out_dtype: Any, dtype: str, scaled: bool) -> str:
+    try:
+        return default_out_dtype(dtype, scaled) if out_dtype is None else dtype_name(out_dtype)
+    except ValueError as problem:
+        raise OperandError(f"out_dtype: {problem}") from None
+
+
+def _place(device: int | None) -> str:
+    return "the host" if device is None else f"cuda:{device}"
+
+
+def _check_places(operands: Operands, options: Options) -> None:
+    device = operands[Buffer.A].device
+    for buffer, operand in operands.items():
+        if operand.device != device:
+            raise OperandError(
+                f"a is on {_place(device)} and {name_of(buffer)} is on {_place(operand.device)}: "
+                "move them to one device"
+            )
+        size = DTYPES[operand.region.dtype].size
+        if device is not None and operand.address % size and 0 not in operand.region.shape:
+            raise OperandError(
+                f"{name_of(buffer)} is at {operand.address:#x}, which is not a multiple of its "
+                f"{size}-byte elements: pass an aligned copy"
+            )
+    if device is not None and (
+        options.device_kind == "cpu" or options.device_index not in (None, device)
+    ):
+        wanted = _place(options.device_index)
+        raise OperandError(f"the arrays are on cuda:{device}, but this runs on {wanted}: move them")
+
+
+def _stream_handle(stream: Any, lead: Operand) -> int | None:
+    if stream is None:
+        return None
+    if lead.device is None:
+        raise OperandError("stream was given, but the arrays are on the host: leave it out")
+    if hasattr(stream, "__cuda_stream__"):
+        handle = stream.__cuda_stream__()[1]
+    elif type(stream).__name__ == "CUstream" or type(stream).__name__ == "cudaStream_t":
+        handle = int(stream)
+    else:
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if isinstance(handle, bool) or not hasattr(handle, "__index__") or not 0 <= handle < 2**64:
+        raise OperandError(
+            f"stream is {stream!r}: give a framework's stream, or its handle as an int"
+        )
+    return operator.index(handle)
+
+
+def check_overlap(operands: Operands) -> None:
+    out = operands.get(Buffer.OUT)
+    if out is None:
+        return
+    for buffer, operand in operands.items():
+        if operand is not out and overlap(out.region, out.address, operand.region, operand.address):
+            name = name_of(buffer)
+            raise OperandError(
+                f"out overlaps {name}, so it would be written while {name} is read: "
+                f"pass a separate out, or a copy of {name}"
+            )

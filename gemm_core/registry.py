@@ -1,0 +1,111 @@
+"""The backends, rules and devices on offer: built-ins, entry points, and those added by a call."""
+
+import threading
+import warnings
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from typing import Any, TypeVar
+
+from gemm_core.builtin import builtin
+from gemm_core.caches import clear_caches
+from gemm_core.environment import Environment
+from gemm_core.errors import GemmWarning, OperandError
+from gemm_core.protocols import Backend, Device, Gpus, Rule
+
+AnyBackend = TypeVar("AnyBackend", bound=Backend | type[Backend])
+AnyRule = TypeVar("AnyRule", bound=Rule)
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.backends: tuple[Backend, ...] = ()  # Highest priority first.
+        self.rules: tuple[Rule, ...] = ()
+        self.loading = self.loaded = False
+
+
+_registry = Registry()
+_lock = threading.RLock()
+
+
+def _loaded() -> Registry:
+    if not _registry.loaded:
+        with _lock:
+            # A plug-in may call register_backend while it is being imported.
+            if not _registry.loading:
+                built_in = builtin("backends"), builtin("rules")
+                _registry.loading = True
+                _registry.backends, _registry.rules = built_in
+                try:
+                    _load_entry_points("gemm_core.backends", register_backend)
+                    _load_entry_points("gemm_core.rules", register_rule)
+                finally:
+                    _registry.loaded = True
+    return _registry
+
+
+def _load_entry_points(group: str, register: Callable[[Any], object]) -> None:
+    for entry_point in entry_points(group=group):
+        try:
+            register(entry_point.load())
+        except Exception as problem:  # Somebody's broken package must not take every GEMM down.
+            message = f"the plug-in {entry_point.name!r} in {group} is skipped: {problem!r}"
+            warnings.warn(message, GemmWarning, stacklevel=2)
+
+
+def register_backend(backend: AnyBackend) -> AnyBackend:
+    """Add a backend, given as an object or as a class that takes no arguments."""
+    instance: Any = backend() if isinstance(backend, type) else backend
+    needs = {"name": str, "priority": int | float, "objections": Callable, "prepare": Callable}
+    for member, kind in needs.items():
+        if not isinstance(getattr(instance, member, None), kind):  # type: ignore[arg-type]
+            raise OperandError(f"{backend!r} is not a Backend: it needs a valid `{member}`")
+    with _lock:
+        known = _loaded().backends
+        if any(other.name == instance.name for other in known):
+            raise OperandError(f"there is a backend named {instance.name!r} already: rename yours")
+        _registry.backends = tuple(sorted((*known, instance), key=lambda each: -each.priority))
+    clear_caches()
+    return backend
+
+
+def register_rule(rule: AnyRule) -> AnyRule:
+    """Add a check: a pure function of (spec, env) that returns or yields `Finding`s."""
+    if not callable(rule):
+        raise OperandError(f"{rule!r} is not a rule: give a function of (spec, env)")
+    with _lock:
+        if rule not in _loaded().rules:
+            _registry.rules += (rule,)
+    clear_caches()
+    return rule
+
+
+def backends() -> tuple[Backend, ...]:
+    return _loaded().backends
+
+
+def rules() -> tuple[Rule, ...]:
+    return _loaded().rules
+
+
+def backend_named(name: str) -> Backend:
+    for backend in backends():
+        if backend.name == name:
+            return backend
+    names = ", ".join(backend.name for backend in backends())
+    raise OperandError(f"backend is {name!r}: use one of {names}")
+
+
+def gpus() -> Gpus:
+    machine: Gpus = builtin("gpus")
+    return machine
+
+
+def cpu() -> Device:
+    device: Device = builtin("cpu")
+    return device
+
+
+def is_live_gpu(env: Environment) -> bool:
+    """Whether `env` is a GPU of this process, and not a description or another's snapshot."""
+    index = env.device
+    return index is not None and 0 <= index < gpus().count() and env == gpus().environment(index)

@@ -1,0 +1,32 @@
+"""Tile: cut a GEMM into pieces that stay clear of cuBLAS's limits and size-dependent bugs."""
+
+from gemm_core.dtypes import INT32_MAX
+from gemm_core.remedies.epilogue import without_epilogue
+from gemm_core.remedies.recipe import Recipe, Situation
+
+# CUDA 9.0 goes wrong above 2^21, and many cuBLASLt kernels stop at a batch of 65,535.
+_LARGEST = (2**15, 2**21, 2**21, 2**21)
+# 2 x 2 x k takes 0.11 s at k = 2^27, and 38 s at k = 2^31.
+LONGEST_K = 2**26
+
+
+def tile(situation: Situation) -> Recipe | None:
+    recipe, spec = situation.recipe, situation.multiply
+    if recipe.peel:
+        return None
+    too_large = False
+    for codes in situation.obstacles(without_epilogue(spec)):
+        too_large = bool(codes) and (too_large or codes == {"int32-overflow"})
+        if not codes:
+            break
+
+    # Cutting never shrinks a leading dimension, so those that are too long need a copy.
+    if situation.severity("K51") == "error":
+        distant = [each.name for each in spec.stored() if each.ld * each.itemsize > INT32_MAX]
+    else:
+        distant = [each.name for each in spec.stored() if too_large and each.ld > INT32_MAX]
+    cut = too_large or spec.k > LONGEST_K or situation.severity("cuda90-shape-bug") == "error"
+    if not (cut or distant):
+        return None
+    batch, m, n, k = map(min, _LARGEST, recipe.largest or _LARGEST)
+    return recipe.copying(*distant)._replace(largest=(batch, m, n, k))

@@ -1,0 +1,291 @@
+"""GemmSpec: everything about one GEMM except its addresses and scalars."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from gemm_core.dtypes import DTYPES, default_compute, default_out_dtype, dtype_name
+
+# cublasGemmAlgo_t, from cublas_api.h.
+ALGOS = {
+    "default": -1,
+    "default_tensor_op": 99,
+    "autotune": 999,
+    **{f"algo{number}": number for number in range(24)},
+    **{f"algo{number}_tensor_op": 100 + number for number in range(16)},
+}
+_OPS = {
+    **dict.fromkeys(("n", "0", "false", "cublas_op_n"), "N"),
+    **dict.fromkeys(("t", "1", "true", "cublas_op_t"), "T"),
+    **dict.fromkeys(("c", "2", "cublas_op_c"), "C"),
+}
+_COMPUTE_ALIASES = {"float16": "fp16", "float32": "fp32", "float64": "fp64"}
+
+
+def parse_op(value: object) -> str:
+    """N, T or C, from a letter, a bool or cuBLAS's number or name."""
+    try:
+        return _OPS[str(value).strip().lower()]
+    except KeyError:
+        raise ValueError(f"{value!r} is not a transpose: use N, T, C or a bool") from None
+
+
+def _parse_algo(value: object) -> int | None:
+    text = str(value).strip().lower().removeprefix("cublas_gemm_").replace("dfalt", "default")
+    number = int(text) if text.removeprefix("-").isdecimal() else ALGOS.get(text)
+    if number not in ALGOS.values():
+        raise ValueError(
+            f"{value!r} is not a cublasGemmAlgo_t: use -1, 0 to 23, 99 to 115, 999, "
+            "or a name such as CUBLAS_GEMM_ALGO3"
+        )
+    return None if number == -1 else number
+
+
+def _not_bool(value: object) -> object:
+    if value is True or value is False:
+        raise ValueError("a size must be a whole number, not a bool")
+    return value
+
+
+def _word(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _compute_word(value: object) -> object:
+    word = _word(value)
+    return _COMPUTE_ALIASES.get(word, word) if isinstance(word, str) else word
+
+
+def _derived(description: str) -> Any:
+    """A field whose default follows from the others."""
+    return Field(default=None, description=description)
+
+
+Size = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_bool)]
+Op = Annotated[Literal["N", "T", "C"], BeforeValidator(parse_op)]
+TypeName = Annotated[
+    str, Field(json_schema_extra={"enum": list(DTYPES)}), BeforeValidator(dtype_name)
+]
+Compute = Annotated[
+    Literal["fp16", "fp32", "tf32", "fp32_split", "fp64", "int32"], BeforeValidator(_compute_word)
+]
+
+
+class Stored(NamedTuple):
+    """One matrix as it lies in memory: `lines` runs of `width` adjacent elements, `ld` apart."""
+
+    name: str
+    dtype: str
+    lines: int
+    width: int
+    width_name: str
+    ld: int
+    ld_name: str
+    stride: int
+    stride_name: str
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPES[self.dtype].size
+
+    def span(self, batch: int) -> int:
+        """Elements from the first to the last one used."""
+        if not (batch and self.lines and self.width):
+            return 0
+        return (batch - 1) * self.stride + (self.lines - 1) * self.ld + self.width
+
+
+class GemmSpec(BaseModel):
+    """out = activation(alpha * (a_scale * a) @ (b_scale * b) + beta * c + bias), as frozen data.
+
+    Defaults are resolved at construction, so equal GEMMs compare equal.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    m: Size = Field(description="Rows of out.")
+    n: Size = Field(description="Columns of out.")
+    k: Size = Field(description="Length of the sums.")
+    batch: Size = Field(default=1, description="Number of products.")
+    dtype: TypeName = Field(description="Type of a.")
+    b_dtype: TypeName = _derived("Type of b. Default: dtype.")
+    out_dtype: TypeName = _derived(
+        "Type of out. Default: dtype; int32 for unscaled int8; bfloat16 for fp8 and scaled int8."
+    )
+    compute: Compute = _derived(
+        "Type of the sums. Default: int32 for int8 to int32, fp64 for the double types, else fp32."
+    )
+    layout: Annotated[Literal["row", "col"], BeforeValidator(_word)] = Field(
+        default="row", description="Storage order of all three matrices."
+    )
+    trans_a: Op = Field(default="N", description="N, T (a is stored k x m) or C (conjugated too).")
+    trans_b: Op = Field(default="N", description="N, T (b is stored n x k) or C (conjugated too).")
+    lda: Size = _derived("Leading dimension of a, in elements. Default: packed.")
+    ldb: Size = _derived("Leading dimension of b, in elements. Default: packed.")
+    ldc: Size = _derived("Leading dimension of out, in elements. Default: packed.")
+    stride_a: Size = _derived("Elements between a's matrices; 0 broadcasts. Default: packed.")
+    stride_b: Size = _derived("Elements between b's matrices; 0 broadcasts. Default: packed.")
+    stride_c: Size = _derived("Elements between out's matrices. Default: packed.")
+    alignment: Size = Field(default=16, description="Bytes that the addresses are aligned to.")
+    accumulate: bool = Field(default=False, description="Whether beta may be non-zero.")
+    bias: bool = Field(default=False, description="Add a vector: n long for row, m for col.")
+    activation: Annotated[Literal["relu", "gelu_tanh"] | None, BeforeValidator(_word)] = Field(
+        default=None, description="relu or gelu_tanh, applied last."
+    )
+    scaling: Annotated[Literal["tensor", "vector"] | None, BeforeValidator(_word)] = Field(
+        default=None, description="tensor (one scale each) or vector (a's rows, b's columns)."
+    )
+    algo: Annotated[int | None, BeforeValidator(_parse_algo)] = Field(
+        default=None, description="A cublasGemmAlgo_t number or name, for the gemm_ex backends."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            return {name: value for name, value in data.items() if value is not None}
+        return data
+
+    @model_validator(mode="after")
+    def _resolve(self) -> Self:
+        fields = self.__dict__  # The model is frozen, but nobody has seen it yet.
+        if self.batch <= 1:
+            fields.update(stride_a=None, stride_b=None, stride_c=None)
+        for name, default in _DEFAULTS.items():
+            if fields[name] is None:
+                fields[name] = default(self)
+        for op, dtype in (("trans_a", self.dtype), ("trans_b", self.b_dtype)):
+            if fields[op] == "C" and DTYPES[dtype].kind != "complex":
+                fields[op] = "T"
+        self._check_storage()
+        return self
+
+    def _check_storage(self) -> None:
+        if self.alignment & (self.alignment - 1) or not self.alignment:
+            raise ValueError(f"alignment is {self.alignment}: use a power of two")
+        matrices = self.stored()
+        for matrix in matrices:
+            if matrix.ld < max(matrix.width, 1):
+                raise ValueError(
+                    f"{matrix.ld_name} is {matrix.ld}, but must be at least {max(matrix.width, 1)} "
+                    f"({matrix.width_name}, the contiguous extent of {matrix.name})"
+                )
+            if matrix.stride >= 2**63:
+                raise ValueError(f"{matrix.name} has 2^63 elements or more")
+        if self.batch > 1 and _matrices_overlap(matrices[2], self.batch):
+            raise ValueError(
+                f"stride_c is {self.stride_c}, so the matrices of out overlap: "
+                f"{matrices[2].lines * self.ldc} would work"
+            )
+
+    def stored(self) -> tuple[Stored, Stored, Stored]:
+        """a, b and out as they lie in memory."""
+        a, b, c = _extents_a(self), _extents_b(self), _extents_c(self)
+        return (
+            Stored("a", self.dtype, *a, self.lda, "lda", self.stride_a, "stride_a"),
+            Stored("b", self.b_dtype, *b, self.ldb, "ldb", self.stride_b, "stride_b"),
+            Stored("out", self.out_dtype, *c, self.ldc, "ldc", self.stride_c, "stride_c"),
+        )
+
+    def replace(self, **changes: Any) -> "GemmSpec":
+        """A validated copy with `changes`. Fields that had their default are derived again."""
+        kept = {
+            name: value
+            for name, value in self.__dict__.items()
+            if name not in _DEFAULTS or value != _DEFAULTS[name](self)
+        }
+        return GemmSpec(**kept | changes)
+
+    def __str__(self) -> str:
+        words = [f"{self.m} x {self.n} x {self.k}", self.dtype, self.trans_a + self.trans_b]
+        for name, field in GemmSpec.model_fields.items():
+            value = self.__dict__[name]
+            default = _DEFAULTS[name](self) if name in _DEFAULTS else field.default
+            if not (field.is_required() or name.startswith("trans_") or value == default):
+                words.append(name if value is True else f"{name}={value}")
+        return " ".join(words)
+
+
+def _extents_a(spec: GemmSpec) -> tuple[int, int, str]:
+    along_k = (spec.layout == "row") == (spec.trans_a == "N")
+    return (spec.m, spec.k, "k") if along_k else (spec.k, spec.m, "m")
+
+
+def _extents_b(spec: GemmSpec) -> tuple[int, int, str]:
+    along_n = (spec.layout == "row") == (spec.trans_b == "N")
+    return (spec.k, spec.n, "n") if along_n else (spec.n, spec.k, "k")
+
+
+def _extents_c(spec: GemmSpec) -> tuple[int, int, str]:
+    return (spec.m, spec.n, "n") if spec.layout == "row" else (spec.n, spec.m, "m")
+
+
+# In order: each default may use those above it.
+_DEFAULTS: dict[str, Callable[[GemmSpec], object]] = {
+    "b_dtype": lambda spec: spec.dtype,
+    "out_dtype": lambda spec: default_out_dtype(spec.dtype, spec.scaling is not None),
+    "compute": lambda spec: default_compute(spec.dtype, spec.out_dtype),
+    "lda": lambda spec: _extents_a(spec)[1] or 1,
+    "ldb": lambda spec: _extents_b(spec)[1] or 1,
+    "ldc": lambda spec: _extents_c(spec)[1] or 1,
+    "stride_a": lambda spec: _extents_a(spec)[0] * spec.lda,
+    "stride_b": lambda spec: _extents_b(spec)[0] * spec.ldb,
+    "stride_c": lambda spec: _extents_c(spec)[0] * spec.ldc,
+}
+
+
+def _matrices_overlap(out: Stored, batch: int) -> bool:
+    span = out.span(1)
+    if out.stride >= span:
+        return False
+    if out.stride < out.width:
+        return True
+    if out.ld >= (batch - 1) * out.stride + out.width:
+        return False
+    # Matrices d apart collide if d * stride is within a width of some multiple of ld.
+    distances = min(batch - 1, (span - 1) // out.stride)
+    if distances > 2**22 or span >= 2**62:
+        return True  # Too intricate to prove apart.
+    offsets = np.arange(1, distances + 1, dtype=np.int64) * out.stride % out.ld
+    return bool((np.minimum(offsets, out.ld - offsets) < out.width).any())
+
+
+def swap_operands(spec: GemmSpec) -> GemmSpec:
+    """The same memory read in the other layout: out^T = b^T @ a^T."""
+    return spec.model_copy(
+        update={
+            "layout": "col" if spec.layout == "row" else "row",
+            "m": spec.n,
+            "n": spec.m,
+            "dtype": spec.b_dtype,
+            "b_dtype": spec.dtype,
+            "trans_a": spec.trans_b,
+            "trans_b": spec.trans_a,
+            "lda": spec.ldb,
+            "ldb": spec.lda,
+            "stride_a": spec.stride_b,
+            "stride_b": spec.stride_a,
+        }
+    )
+
+
+def has_product(spec: GemmSpec) -> bool:
+    """Whether anything is multiplied. If not, cuBLAS is never called."""
+    return bool(spec.m and spec.n and spec.k and spec.batch)
+
+
+def has_epilogue(spec: GemmSpec) -> bool:
+    return bool(spec.bias or spec.activation or spec.scaling)
+
+
+def describe_invalid(problem: ValidationError) -> str:
+    """pydantic's complaints, on one line."""
+    complaints = []
+    for item in problem.errors():
+        reason = item["msg"].removeprefix("Value error, ")
+        if item["loc"] and item["type"] not in ("value_error", "missing"):
+            reason += f", not {item['input']!r}"
+        complaints.append(f"{item['loc'][0]}: {reason}" if item["loc"] else reason)
+    return "; ".join(complaints)

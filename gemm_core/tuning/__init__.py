@@ -1,0 +1,1 @@
+"""Times the ways to run a spec, and remembers the winner."""

@@ -1,0 +1,194 @@
+"""A trial: random operands for a spec, on which decisions are verified and timed."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gemm_core import registry
+from gemm_core.dtypes import DTYPES, FP8
+from gemm_core.environment import Environment
+from gemm_core.errors import OperandError
+from gemm_core.execution import Program
+from gemm_core.fitting import expected_regions
+from gemm_core.memory import as_numpy, byte_range
+from gemm_core.numerics import activate
+from gemm_core.planner import Decision
+from gemm_core.protocols import Memory
+from gemm_core.spec import GemmSpec
+from gemm_core.steps import Buffer, Region, matrix_regions, vector_regions
+
+LARGEST_TRIAL = 8 * 2**30  # bytes of operands, which are made on the host
+_SAMPLED = 24  # rows, columns and matrices that are checked in full
+_PERIOD = 1_000_003  # A prime, so that no two rows of the random data repeat in step.
+_CHUNK = 2**22  # elements converted to float64 at a time
+_ROUNDING = {
+    "float16": 2**-11,
+    "bfloat16": 2**-8,
+    "float64": 2**-53,
+    "complex128": 2**-53,
+    "int32": 0,
+}
+
+
+class Outcome(NamedTuple):
+    error: float  # relative to float64, in the Frobenius norm
+    tolerance: float
+    seconds: float
+
+    @property
+    def verified(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def tolerance(spec: GemmSpec) -> float:
+    """A few roundings of the result, and of the sums as their errors add up at random."""
+    if spec.out_dtype == "int32":
+        return 0.0
+    sums = {"fp16": 2**-11, "fp64": 2**-53}.get(spec.compute, 2**-24)
+    inputs = 2**-10 if spec.compute == "tf32" or spec.dtype in FP8 else 0
+    # Tensor cores truncate, so part of their error grows with k itself.
+    drift = sums * spec.k / 16 if spec.compute != "fp16" else 0
+    return float(
+        2 * _ROUNDING.get(spec.out_dtype, 2**-24) + inputs + 4 * sums * (spec.k**0.5 + 1) + drift
+    )
+
+
+class Trial:
+    """Its memory is its own, so no caller's `out` is touched, and beta applies to nobody twice."""
+
+    def __init__(self, spec: GemmSpec, env: Environment) -> None:
+        self._spec = spec
+        self._gpu = registry.gpus().device(env.device) if env.has_gpu else None
+        self._device = self._gpu or registry.cpu()
+        regions = expected_regions(spec)
+        del regions[Buffer.C]
+        nbytes = sum(byte_range(region)[1] for region in regions.values())
+        if nbytes > LARGEST_TRIAL:
+            raise OperandError(
+                f"{spec} has {nbytes / 2**30:,.1f} GiB of operands, "
+                f"and a trial takes at most {LARGEST_TRIAL // 2**30} GiB"
+            )
+        generator = np.random.default_rng(0)
+        self._host = {
+            buffer: _random(region, spec.k, generator) for buffer, region in regions.items()
+        }
+        self._beta = int(spec.accumulate)
+        if not spec.accumulate:  # So that an element that is not written shows.
+            self._host[Buffer.OUT][:] = -(2**31) if spec.out_dtype == "int32" else np.nan
+        self._picks = [_sample(extent, generator) for extent in (spec.batch, spec.m, spec.n)]
+        self._expected = self._reference()
+        self._memory: dict[Buffer, Memory] = {}
+        self._addresses = [0] * len(Buffer)
+        with self._device.activate():
+            for buffer, data in self._host.items():
+                # No better aligned than the spec promises.
+                skew = max(spec.alignment, data.itemsize) % 256 if buffer <= Buffer.OUT else 0
+                skew = skew if spec.alignment < 16 else 0
+                self._memory[buffer] = self._allocate(data.nbytes + skew)
+                self._addresses[buffer] = self._memory[buffer].address + skew
+                self._put(buffer)
+
+    def _allocate(self, nbytes: int) -> Memory:
+        return self._gpu.allocate(nbytes) if self._gpu else self._device.scratch(nbytes, 0)
+
+    def _on_host(self, buffer: Buffer) -> np.ndarray[Any, Any]:
+        data = self._host[buffer]
+        return as_numpy(
+            Region(buffer, 0, data.dtype.name, data.shape, (1,)), self._addresses[buffer]
+        )
+
+    def _put(self, buffer: Buffer) -> None:
+        data = self._host[buffer]
+        if self._gpu:
+            self._gpu.upload(self._addresses[buffer], data.ctypes.data, data.nbytes, 0)
+        else:
+            self._on_host(buffer)[:] = data
+
+    def run(self, decision: Decision) -> Outcome:
+        with self._device.activate():
+            program = Program(decision, self._device)
+            scratch = self._allocate(program.scratch_bytes)
+            addresses = [*self._addresses[: Buffer.SCRATCH], scratch.address]
+            self._put(Buffer.OUT)
+            program.run(addresses, 1, self._beta, 0)
+            if self._gpu:
+                result = np.empty_like(self._host[Buffer.OUT])
+                self._gpu.download(result.ctypes.data, addresses[Buffer.OUT], result.nbytes, 0)
+            else:
+                result = self._on_host(Buffer.OUT)
+            error = self._error(as_numpy(matrix_regions(self._spec)[2], result.ctypes.data, result))
+            seconds = self._device.seconds(
+                lambda stream: program.run(addresses, 1, self._beta, stream)
+            )
+        return Outcome(error, tolerance(self._spec), seconds)
+
+    def _strips(self) -> list[tuple[int, Any, Any]]:
+        """Whole rows and whole columns of out, the first and the last among them."""
+        matrices, rows, columns = self._picks
+        everything = slice(None)
+        return [
+            (index, strip[0], strip[1])
+            for index in matrices
+            for strip in ((rows, everything), (everything, columns))
+        ]
+
+    def _reference(self) -> list[np.ndarray[Any, Any]]:
+        spec = self._spec
+        wide = np.complex128 if DTYPES[spec.dtype].kind == "complex" else np.float64
+
+        def view(region: Region | None) -> Any:
+            return region and as_numpy(region, self._host[region.buffer].ctypes.data)
+
+        a, b, out = map(view, matrix_regions(spec))
+        bias, a_scale, b_scale = map(view, vector_regions(spec))
+        depth, expected = max(1, _CHUNK // max(spec.m, spec.n, 1)), []
+        for index, rows, columns in self._strips():
+            total = np.zeros(out[index, rows][:, columns].shape, wide)
+            for start in range(0, spec.k, depth):
+                left = a[index, :, start : start + depth][rows].astype(wide)
+                right = b[index, start : start + depth][:, columns].astype(wide)
+                total += (left.conj() if spec.trans_a == "C" else left) @ (
+                    right.conj() if spec.trans_b == "C" else right
+                )
+            for scale in (a_scale, b_scale) if spec.scaling else ():
+                total *= scale[index, rows][:, columns]
+            for addend in (out if spec.accumulate else None, bias):
+                if addend is not None:
+                    total += addend[index, rows][:, columns].astype(wide)
+            expected.append(activate(total, spec.activation))
+        return expected
+
+    def _error(self, result: np.ndarray[Any, Any]) -> float:
+        unwritten = result == -(2**31) if self._spec.out_dtype == "int32" else ~np.isfinite(result)
+        if unwritten.any():
+            return float("inf")
+        wrong = size = 0.0
+        for (index, rows, columns), expected in zip(self._strips(), self._expected, strict=True):
+            actual = result[index, rows][:, columns].astype(expected.dtype)
+            wrong += float(np.linalg.norm(actual - expected)) ** 2
+            # Each result is of size one, unless its terms happened to cancel.
+            size += max(float(np.linalg.norm(expected)) ** 2, expected.size / 4)
+        return float((wrong / size) ** 0.5) if size else 0.0
+
+
+def _sample(extent: int, generator: np.random.Generator) -> list[int]:
+    if extent <= _SAMPLED:
+        return list(range(extent))
+    return sorted({0, extent - 1, *generator.integers(extent, size=_SAMPLED - 2).tolist()})
+
+
+def _random(region: Region, k: int, generator: np.random.Generator) -> np.ndarray[Any, Any]:
+    """A flat buffer for the region, with values that keep the results near one."""
+    dtype = DTYPES[region.dtype]
+    count = byte_range(region)[1] // dtype.size
+    period = min(count, _PERIOD)
+    values: Any = generator.standard_normal(period)
+    if region.buffer in (Buffer.A_SCALE, Buffer.B_SCALE):
+        values = generator.uniform(0.5, 1, period)
+    elif dtype.kind == "int":
+        values = generator.integers(-3, 4, period)
+    elif dtype.kind == "complex":
+        values = values + 1j * generator.standard_normal(period)
+    if region.buffer <= Buffer.B and dtype.kind != "int":
+        values = values * max(k, 1) ** -0.25
+    return np.resize(values.astype(dtype.numpy), count)
