@@ -1,0 +1,1 @@
+"""The CPU: NumPy as a backend and as a device."""

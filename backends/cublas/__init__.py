@@ -1,0 +1,1 @@
+"""cuBLAS through ctypes: search < library < handles < the backends."""

@@ -1,0 +1,131 @@
+"""A loaded cuBLAS: its version and symbols, and calls whose failures become exceptions."""
+
+import ctypes
+import os
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from gemm_core.backends.cublas import search
+from gemm_core.backends.cublas.signatures import SIGNATURES, STATUSES
+from gemm_core.errors import CublasError, GemmError
+from gemm_core.spec import GemmSpec
+from gemm_core.toolkits import first_toolkit_without
+from gemm_core.versions import Version, dotted
+
+NONE_FOUND = "no cuBLAS was found"
+_HINTS = {
+    "CUBLAS_STATUS_NOT_INITIALIZED": "The GPU may be full, or an earlier kernel may have crashed.",
+    "CUBLAS_STATUS_ALLOC_FAILED": "The GPU is full, or an earlier kernel crashed.",
+    "CUBLAS_STATUS_EXECUTION_FAILED": "An earlier kernel may have crashed, or an address is wrong.",
+    "CUBLAS_STATUS_INTERNAL_ERROR": "An earlier kernel may have crashed, or the GPU is full.",
+}
+_GENERAL_HINT = "Our checks passed this call: see `gemm-doctor env`, and try another backend."
+
+
+class LibraryError(GemmError):
+    """No cuBLAS could be loaded."""
+
+
+def failure(routine: str, code: int, spec: GemmSpec | None = None) -> CublasError:
+    status = STATUSES.get(code, f"status {code}")
+    subject = f" for {spec}" if spec else ""
+    hint = _HINTS.get(status, _GENERAL_HINT)
+    return CublasError(f"{routine} returned {status}{subject}. {hint}", status, routine, spec)
+
+
+class Library:
+    def __init__(self, path: str) -> None:
+        # libcublas finds its sibling through a search path that LD_LIBRARY_PATH overrides, and a
+        # mixed pair refuses valid GEMMs. Loading the sibling first settles it.
+        sibling = Path(path).with_name(Path(path).name.replace("cublas", "cublasLt", 1))
+        has_sibling = sibling.is_absolute() and sibling.name != Path(path).name and sibling.exists()
+        loaded = any(Path(path).resolve() == Path(each.path) for each in search.already_loaded())
+        try:
+            lt = ctypes.CDLL(str(sibling)) if has_sibling and not loaded else None
+            self._main = ctypes.CDLL(path)
+            # On Linux a library's handle also finds the symbols of those that it really uses.
+            on_windows = sys.platform == "win32" and (search.major_of(path) or 0) >= 11
+            self._lt = (lt or ctypes.CDLL(sibling.name)) if on_windows else self._main
+        except OSError as problem:
+            raise LibraryError(f"{path} does not load: {problem}") from None
+        self.missing_symbols = tuple(
+            name for name in SIGNATURES if not hasattr(self._owner(name), name)
+        )
+        if needed := {"cublasGetProperty", "cublasCreate_v2"}.intersection(self.missing_symbols):
+            raise LibraryError(f"{path} is not cuBLAS: it lacks {' and '.join(sorted(needed))}")
+        self._typed: dict[str, Any] = {}
+        mapped = search.mapped_files()
+        self.path = self._file_of("cublasCreate_v2", mapped) or path
+        self.lt_path = self._file_of("cublasLtMatmul", mapped)
+        try:
+            self.version: Version = tuple(self._property(part) for part in range(3))
+        except CublasError as problem:
+            raise LibraryError(f"{path} does not tell its version ({problem.status})") from None
+
+    def _owner(self, name: str) -> ctypes.CDLL:
+        return self._lt if name.startswith("cublasLt") else self._main
+
+    def _file_of(self, symbol: str, mapped: list[tuple[range, str]]) -> str | None:
+        if symbol in self.missing_symbols:
+            return None
+        address = ctypes.cast(self.untyped(symbol), ctypes.c_void_p).value or 0
+        return next((path for addresses, path in mapped if address in addresses), None)
+
+    def _property(self, part: int) -> int:
+        value = ctypes.c_int()
+        self.call("cublasGetProperty", part, ctypes.byref(value))
+        return value.value
+
+    def untyped(self, name: str) -> Any:
+        """The bare function, for arguments that `convert` has prepared: three times as fast."""
+        return getattr(self._owner(name), name)
+
+    def call(self, name: str, *arguments: Any, spec: GemmSpec | None = None) -> None:
+        function = self._typed.get(name)
+        if function is None:
+            function = self._owner(name)[name]
+            function.argtypes = SIGNATURES[name]
+            self._typed[name] = function
+        if status := function(*arguments):
+            raise failure(name, status, spec)
+
+
+def convert(kind: Any, value: int) -> Any:
+    """`value` as a C argument. ctypes itself would cut it to size without a word."""
+    if kind(value).value != value:
+        raise GemmError(f"{value} does not fit cuBLAS's {8 * ctypes.sizeof(kind)}-bit argument")
+    return kind.from_param(value)
+
+
+@cache
+def load(path: str) -> Library:
+    return Library(path)
+
+
+def find_library(driver_cuda: Version | None, capability: Version | None) -> Library:
+    """The cuBLAS that the process has loaded; else the first that suits the driver and the GPU."""
+    if chosen := os.environ.get(search.OVERRIDE):
+        try:
+            return load(chosen)
+        except LibraryError as problem:
+            raise LibraryError(f"{search.OVERRIDE} is set, but {problem}") from None
+    dropped = first_toolkit_without(capability) if capability else None
+
+    def unsuited(candidate: search.Candidate) -> bool:
+        major = candidate.major or 0
+        return bool((driver_cuda and major > driver_cuda[0]) or (dropped and major >= dropped[0]))
+
+    problems = []
+    for candidate in sorted(search.already_loaded() or search.installed(), key=unsuited):
+        try:
+            library = load(candidate.path)
+        except LibraryError as problem:
+            if Path(candidate.path).is_absolute():
+                problems.append(str(problem))
+            continue
+        if library.version >= (9,):
+            return library
+        problems.append(f"{candidate.path} is cuBLAS {dotted(library.version)}, older than 9")
+    raise LibraryError("; ".join(problems[:3]) or NONE_FOUND)

@@ -1,0 +1,151 @@
+"""What cuBLAS refuses. The backends' objections and the doctor's rules both come from here."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gemm_core.alignment import misalignments
+from gemm_core.dtypes import FP8, INT32_MAX
+from gemm_core.environment import Environment
+from gemm_core.findings import Finding, error
+from gemm_core.spec import GemmSpec, has_product, swap_operands
+from gemm_core.steps import round_up
+from gemm_core.versions import Version, dotted
+
+# The _64 calls exist from CUDA 12.0. As Paddle does, we choose them unasked only from 12.3.
+FIRST_64, FIRST_TRUSTED_64 = (12, 0, 1), (12, 3, 2)
+
+
+class Floor(NamedTuple):
+    what: str
+    capability: Version
+    cublas: Version
+
+
+def floors(spec: GemmSpec, env: Environment) -> Iterator[Floor]:
+    """The oldest GPU and cuBLAS for these types (manual, 2.8.12 and 3.1.4; release notes)."""
+    if spec.dtype in FP8:
+        yield Floor("fp8", (8, 9), (12, 1, 3) if env.cc == "8.9" else (11, 11, 3))
+        if spec.accumulate:
+            yield Floor("fp8 with a non-zero beta", (8, 9), (12, 0, 1))
+    elif spec.dtype == "bfloat16":
+        yield Floor("bfloat16", (5, 3), (11, 0, 0))
+        if spec.batch > 1:
+            yield Floor("a batch of bfloat16", (7, 0), (11, 0, 0))
+    elif spec.compute == "int32":
+        yield Floor("int8 summed in int32", (6, 1), (9, 0, 0))
+    elif spec.compute == "fp16":
+        yield Floor("float16 arithmetic", (5, 3), (9, 0, 0))
+    elif spec.dtype in ("float16", "int8"):
+        yield Floor(spec.dtype, (5, 0), (9, 0, 0))
+    if spec.compute == "tf32":
+        yield Floor("TF32", (5, 0), (11, 0, 0))
+
+
+def type_refusals(spec: GemmSpec, env: Environment) -> Iterator[Finding]:
+    capability, version = env.capability, env.cublas_version
+    for floor in floors(spec, env):
+        if capability and capability < floor.capability:
+            yield error(
+                "dtype-unsupported",
+                f"{floor.what} needs compute capability {dotted(floor.capability)}, "
+                f"and this GPU has {env.cc}",
+                "Use a wider type, or a newer GPU.",
+            )
+            return
+        if version and version < floor.cublas:
+            yield error(
+                "dtype-unsupported",
+                f"{floor.what} needs cuBLAS {dotted(floor.cublas)}, and this is {env.cublas}",
+                "Use a wider type, or a newer CUDA.",
+            )
+            return
+    if spec.dtype == spec.b_dtype == "float8_e5m2":
+        yield error(
+            "dtype-unsupported", "cuBLAS never multiplies e5m2 by e5m2", "Make one of them e4m3."
+        )
+
+
+def oversized(spec: GemmSpec, largest: int = INT32_MAX) -> list[str]:
+    """The sizes that are larger, as "m = 2147483656"."""
+    sizes = ("m", "n", "k", "lda", "ldb", "ldc", "batch")
+    return [f"{name} = {value}" for name in sizes if (value := getattr(spec, name)) > largest]
+
+
+def runs_along_k(spec: GemmSpec) -> bool:
+    """Whether both inputs are contiguous along k: cuBLAS's TN, and row-major NT."""
+    return spec.trans_a + spec.trans_b == ("NT" if spec.layout == "row" else "TN")
+
+
+def layout_advice(spec: GemmSpec) -> str:
+    if spec.layout == "row":
+        return "Store a as m x k and b as n x k (trans_a N, trans_b T)."
+    return "Store a as k x m and b as k x n (trans_a T, trans_b N)."
+
+
+def padding_advice(field: str, value: int, multiple: int) -> str:
+    if field == "alignment":
+        return f"Align the addresses to {multiple} bytes."
+    return f"Pad {field} to {round_up(value, multiple)}."
+
+
+def _refused_multiple(spec: GemmSpec, field: str, value: int, multiple: int) -> Finding:
+    return error(
+        "misaligned",
+        f"{field} = {value} is not a multiple of {multiple}, which cuBLAS needs for {spec.dtype}",
+        padding_advice(field, value, multiple),
+    )
+
+
+def layout_refusals(spec: GemmSpec, env: Environment) -> Iterator[Finding]:
+    """The transposes and alignments that cuBLAS refuses, for the 8-bit types."""
+    if not has_product(spec):
+        return
+    if spec.dtype in FP8:
+        if not runs_along_k(spec):
+            yield error(
+                "bad-layout", "fp8 inputs must both be contiguous along k", layout_advice(spec)
+            )
+        for fault in misalignments(spec)[:1]:
+            yield _refused_multiple(spec, fault.field, fault.value, fault.multiple)
+    elif spec.dtype == "int8" and (spec.compute == "int32" or spec.scaling):
+        yield from _int8_refusals(spec)
+
+
+def _int8_refusals(spec: GemmSpec) -> Iterator[Finding]:
+    """The manual asks only for multiples of 4. The rest was measured, on cuBLAS 13.1 and an H200.
+
+    Outside TN, cuBLAS may pick a kernel that then refuses the sizes. What is accepted here was
+    accepted in every trial; a little of what is refused here would have run.
+    """
+    call = spec if spec.layout == "col" else swap_operands(spec)
+    m, n, k, a_turned, b_turned = call.m, call.n, call.k, call.trans_a != "N", call.trans_b != "N"
+    # cuBLAS turns a packed result of one row into a product with a as the vector.
+    vector = m == 1 and call.ldc == 1 and n > 1
+    fields = ["lda", "ldb"] if not vector else ["ldb" if spec is call else "lda"]
+    fields += ["alignment", *(["stride_a", "stride_b"] if spec.batch > 1 else [])]
+    for field in fields:
+        if getattr(spec, field) % 4:
+            yield _refused_multiple(spec, field, getattr(spec, field), 4)
+            return
+
+    along_k = a_turned and not b_turned
+    if vector:
+        accepted = (a_turned or call.lda == 1) and (n % 8 == 0 if b_turned else k % 4 == 0)
+        accepted &= spec.batch == 1 or (along_k and call.lda % 4 == 0)
+    else:
+        whole_tiles = (
+            spec.batch == 1 and not (a_turned and m % 32) and not n % (8 if b_turned else 32)
+        )
+        in_fours = not (m % 4 or k % 4 or (b_turned and n % 4)) and (k >= 128 or m < 32)
+        accepted = whole_tiles or (k % 4 == 0 if along_k else in_fours)
+    if accepted:
+        return
+    if along_k:
+        field = "k" if k % 4 else "lda" if spec is call else "ldb"
+        yield _refused_multiple(spec, field, getattr(spec, field), 4)
+    else:
+        yield error(
+            "bad-layout",
+            "cuBLAS may refuse int8 of these sizes unless both inputs are contiguous along k",
+            layout_advice(spec),
+        )

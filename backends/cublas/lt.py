@@ -1,0 +1,135 @@
+"""The `lt` backend: cuBLASLt, with the algorithm chosen once for each plan."""
+
+import threading
+from collections.abc import Iterator
+from ctypes import byref, c_size_t, c_void_p
+
+from gemm_core.backends.cublas.backend import CublasBackend, as_pointer, lacks
+from gemm_core.backends.cublas.handles import session_for
+from gemm_core.backends.cublas.library import failure
+from gemm_core.backends.cublas.lt_descriptors import (
+    A_SCALE_POINTER,
+    B_SCALE_POINTER,
+    BIAS_POINTER,
+    Matmul,
+)
+from gemm_core.backends.cublas.scalars import scalar_pointers, scale_dtype
+from gemm_core.dtypes import FP8, HALVES, INT32_MAX
+from gemm_core.environment import Environment
+from gemm_core.findings import Finding, error
+from gemm_core.protocols import Launcher, Scalar
+from gemm_core.spec import GemmSpec, has_product, swap_operands
+
+_FIRST_VERSION = (11, 11, 3)
+# int8 is left out: cuBLASLt takes only 0 and 1 for its alpha and beta, and has had wrong results.
+_DTYPES = (*HALVES, "float32", "float64", *FP8)
+# It fails on sizes near 2^31, and its kernels' grids end long before (manual, 3.1.1).
+_LARGEST = {"m": 2**21, "n": 2**21, "k": 2**21, "batch": 65535}
+_VARIANTS = 8
+
+
+def _column_major(spec: GemmSpec) -> GemmSpec:
+    return swap_operands(spec) if spec.layout == "row" else spec
+
+
+class Lt(CublasBackend):
+    def objections(self, spec: GemmSpec, env: Environment) -> Iterator[Finding]:
+        yield from self.shared_objections(spec, env)
+        yield from lacks("cublasLtMatmul", _FIRST_VERSION, env)
+        if spec.dtype not in _DTYPES:
+            message = f"it is used for real floating-point types, not {spec.dtype}"
+            yield error("dtype-unsupported", message, "Use the gemm_ex backend.")
+        if env.capability and env.capability < (7, 0):
+            message = f"it is used from compute capability 7.0, and this GPU has {env.cc}"
+            yield error("dtype-unsupported", message, "Use the gemm_ex backend.")
+        if spec.algo is not None:
+            yield error("bad-argument", "it takes no algo", "Use the gemm_ex backend.")
+        for name in (*_LARGEST, "lda", "ldb", "ldc") if has_product(spec) else ():
+            if getattr(spec, name) > (largest := _LARGEST.get(name, INT32_MAX)):
+                yield error(
+                    "int32-overflow",
+                    f"{name} = {getattr(spec, name)}, and it takes at most {largest}",
+                )
+        if reason := _unfusable(spec, env):
+            yield error("bad-argument", f"it cannot fuse {reason}")
+
+    def variants(self, spec: GemmSpec, env: Environment) -> int:
+        """How many algorithms tuning can choose from."""
+        return len(Matmul(session_for(env), _column_major(spec)).algorithms(_VARIANTS, spec))
+
+    def prepare(self, spec: GemmSpec, env: Environment, variant: int = 0) -> Launcher:
+        session, swapped = session_for(env), spec.layout == "row"
+        matmul = Matmul(session, _column_major(spec))
+        algorithms = matmul.algorithms(_VARIANTS if variant else 1, spec)
+        algorithm = algorithms[variant if variant < len(algorithms) else 0]
+
+        function, scalars = (
+            session.library.untyped("cublasLtMatmul"),
+            scalar_pointers(scale_dtype(spec)),
+        )
+        handle, algo = as_pointer(session.lt_handle()), byref(algorithm)
+        operation, a_layout, b_layout, out_layout = (
+            as_pointer(each.pointer) for each in (matmul.operation, matmul.a, matmul.b, matmul.out)
+        )
+        needed, workspace_for = algorithm.workspace_bytes, session.gpu.workspace
+        workspace_size = c_size_t.from_param(needed)
+
+        # `_owner` keeps the descriptors alive.
+        def launch(
+            a: int,
+            b: int,
+            out: int,
+            alpha: Scalar,
+            beta: Scalar,
+            stream: int,
+            _owner: Matmul = matmul,
+        ) -> None:
+            if swapped:
+                a, b = b, a
+            result = as_pointer(out)
+            status = function(
+                handle, operation, scalars[alpha], as_pointer(a), a_layout, as_pointer(b), b_layout,
+                scalars[beta], result, out_layout, result, out_layout, algo,
+                as_pointer(workspace_for(stream, needed).address) if needed else None,
+                workspace_size, as_pointer(stream) if stream else None,
+            )  # fmt: skip
+            if status:
+                raise failure("cublasLtMatmul", status, spec)
+
+        if not (spec.bias or spec.scaling):
+            return launch
+        scales = (
+            (B_SCALE_POINTER, A_SCALE_POINTER) if swapped else (A_SCALE_POINTER, B_SCALE_POINTER)
+        )
+        # The vectors' addresses live in the descriptor, which all threads share.
+        lock = threading.Lock()
+
+        def launch_fused(
+            a: int, b: int, out: int, alpha: Scalar, beta: Scalar, stream: int, *vectors: int
+        ) -> None:
+            with lock:
+                for attribute, address in zip((BIAS_POINTER, *scales), vectors, strict=True):
+                    if address:
+                        matmul.operation.set(attribute, c_void_p(address))
+                launch(a, b, out, alpha, beta, stream)
+
+        return launch_fused
+
+
+def _unfusable(spec: GemmSpec, env: Environment) -> str | None:
+    if spec.scaling and spec.dtype not in FP8:
+        return f"scales for {spec.dtype}"
+    if spec.scaling == "vector":
+        known = env.cc == "9.0" and (env.cublas_version or ()) >= (12, 9)
+        if not known or spec.batch > 1:
+            return "vector scales, except for one product on compute capability 9.0 from CUDA 12.9"
+    if not (spec.bias or spec.activation):
+        return None
+    if spec.dtype == "float64" or spec.compute == "fp16":
+        return f"a bias or an activation with compute {spec.compute}"
+    if spec.dtype in FP8 and (spec.out_dtype == "float32" or spec.activation):
+        return "an activation, or a float32 bias, for fp8"
+    # Several versions drop the bias of a single row or column, or misplace it in a batch.
+    if spec.batch > 1 or min(spec.m, spec.n, spec.k) == 1:
+        return "a bias or an activation for a batch, or with a size of 1"
+    return None

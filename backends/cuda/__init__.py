@@ -1,0 +1,1 @@
+"""The CUDA device: memory, streams, graphs and our own kernels."""

@@ -1,0 +1,132 @@
+"""One CUDA GPU: its streams, its workspaces, and what they must keep alive."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from gemm_core.backends.cuda.context import Context
+from gemm_core.backends.cuda.driver import api, call, outside_capture
+from gemm_core.backends.cuda.graphs import Graph, gpu_seconds
+from gemm_core.backends.cuda.steps import prepare_step
+from gemm_core.protocols import Action, Memory
+from gemm_core.steps import Kernel
+
+_STREAMS_PER_THREAD = 16
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        # By stream, the least recently used first. They are freed when the thread ends.
+        self.workspaces: dict[int, tuple[int, Memory]] = {}
+        # The (size, workspace) pairs of the graph that we are recording, which will own them.
+        self.recording: list[tuple[int, Memory]] | None = None
+
+
+class CudaGpu(Context):
+    outside_capture = staticmethod(outside_capture)
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self.held: deque[Any] = deque()
+        self._held_lock = threading.Lock()
+        # Nothing tells us when a caller's graph dies, so what it may use stays for good.
+        self._captured: dict[int, object] = {}
+        self._thread = _PerThread()
+
+    def prepare(self, step: Kernel) -> Action:
+        return prepare_step(step, self.index)
+
+    def workspace(self, stream: int, nbytes: int) -> Memory:
+        recording, workspaces = self._thread.recording, self._thread.workspaces
+        if recording is not None:
+            if not recording or recording[-1][0] < nbytes:
+                recording.append((nbytes, self.allocate(nbytes)))
+            return recording[-1][1]
+        entry = workspaces.get(stream)
+        if entry is None or entry[0] < nbytes:
+            size = 1 << (max(nbytes, 2**22) - 1).bit_length()
+            entry = size, self.allocate(size)
+        workspaces.pop(stream, None)
+        workspaces[stream] = entry
+        if self.is_capturing(stream):
+            self._captured[id(entry[1])] = entry[1]
+        elif len(workspaces) > _STREAMS_PER_THREAD:
+            del workspaces[next(iter(workspaces))]
+        return entry[1]
+
+    def upload(self, dst: int, src: int, nbytes: int, stream: int) -> None:
+        # The caller's memory may be pinned, and then the copy would return before reading it.
+        if nbytes:
+            call("cuMemcpyHtoDAsync", dst, src, nbytes, stream)
+            self.synchronize(stream)
+
+    def download(self, dst: int, src: int, nbytes: int, stream: int) -> None:
+        if nbytes:
+            call("cuMemcpyDtoHAsync", dst, src, nbytes, stream)
+            self.synchronize(stream)
+
+    def synchronize(self, stream: int | None = None) -> None:
+        if stream is None:
+            call("cuCtxSynchronize")
+        else:
+            call("cuStreamSynchronize", stream)
+
+    def is_capturing(self, stream: int) -> bool:
+        # The default stream cannot be captured.
+        return bool(stream and call("cuStreamIsCapturing", stream))
+
+    def _mark(self, stream: int) -> Any:
+        event = call("cuEventCreate", int(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        try:
+            call("cuEventRecord", event, stream)
+        except BaseException:
+            api().cuEventDestroy(event)
+            raise
+        return event
+
+    def order(self, earlier: int, later: int) -> None:
+        # A capture may not depend on work outside it, which was queued before any replay anyway.
+        if self.is_capturing(later) and not self.is_capturing(earlier):
+            return
+        event = self._mark(earlier)
+        try:
+            call("cuStreamWaitEvent", later, event, 0)
+        finally:
+            api().cuEventDestroy(event)
+
+    def hold(self, stream: int, owners: object) -> None:
+        if self.is_capturing(stream):
+            self._captured[id(owners)] = owners
+        else:
+            self.held.append((self._mark(stream), owners))
+
+    def release_finished(self) -> None:
+        if not self.held or not self._held_lock.acquire(blocking=False):
+            return
+        try:
+            with outside_capture():
+                while self.held:
+                    if api().cuEventQuery(self.held[0][0])[0].name == "CUDA_ERROR_NOT_READY":
+                        break
+                    api().cuEventDestroy(self.held.popleft()[0])
+        finally:
+            self._held_lock.release()
+
+    def record(self, work: Callable[[int], None]) -> Graph:
+        owned: list[tuple[int, Memory]] = []
+        self._thread.recording = owned
+        try:
+            return Graph(self, work, owned)
+        finally:
+            self._thread.recording = None
+
+    def seconds(self, work: Callable[[int], None]) -> float:
+        def record(repeats: int) -> Graph:
+            def repeated(stream: int) -> None:
+                for _ in range(repeats):
+                    work(stream)
+
+            return self.record(repeated)
+
+        return gpu_seconds(record)

@@ -1,0 +1,130 @@
+"""The CUDA driver, through cuda.bindings, which is imported only when a GPU is wanted."""
+
+import importlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gemm_core.errors import DeviceError, OutOfMemoryError
+from gemm_core.versions import Version
+
+# After these the context is dead, and the call that reports one is seldom the one that caused it.
+_STICKY = (
+    "ILLEGAL_",
+    "MISALIGNED_ADDRESS",
+    "LAUNCH_FAILED",
+    "ASSERT",
+    "HARDWARE_STACK",
+    "INVALID_PC",
+)
+
+
+@cache
+def api() -> Any:
+    return importlib.import_module("cuda.bindings.driver")
+
+
+def fail(routine: str, status: Any) -> DeviceError:
+    message = f"{routine} failed with {status.name}"
+    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+        return OutOfMemoryError(f"{message}: the GPU is full")
+    if any(word in status.name for word in _STICKY):
+        message += (
+            ": a kernel of this process has crashed, and the GPU is unusable until it restarts"
+        )
+    return DeviceError(message)
+
+
+def call(routine: str, *arguments: Any) -> Any:
+    """Call the driver, and return what it gives back beside its status."""
+    status, *results = getattr(api(), routine)(*arguments)
+    if status:
+        raise fail(routine, status)
+    return results[0] if len(results) == 1 else results
+
+
+@contextmanager
+def outside_capture() -> Iterator[None]:
+    relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    previous = call("cuThreadExchangeStreamCaptureMode", relaxed)
+    try:
+        yield
+    finally:
+        api().cuThreadExchangeStreamCaptureMode(previous)
+
+
+class Survey(NamedTuple):
+    gpus: int = 0
+    version: str | None = None
+    cuda: Version | None = None
+    # Why there is no GPU.
+    problem: str | None = None
+
+
+def survey() -> Survey:
+    version = _driver_version()
+    try:
+        api()
+    except ImportError as problem:
+        return Survey(
+            version=version, problem=f"cuda-python's bindings cannot be imported ({problem})"
+        )
+    try:
+        (status,) = api().cuInit(0)
+        number = call("cuDriverGetVersion")
+    except (RuntimeError, OSError, DeviceError) as problem:
+        missing = version is None and re.search("libcuda|nvcuda|driver library", str(problem))
+        reason = (
+            "no NVIDIA driver is installed" if missing else f"the driver does not load ({problem})"
+        )
+        return Survey(version=version, problem=reason)
+    cuda = (number // 1000, number % 1000 // 10)
+    if not status and (count := call("cuDeviceGetCount")):
+        return Survey(count, version, cuda)
+    if status and status.name != "CUDA_ERROR_NO_DEVICE":
+        return Survey(0, version, cuda, f"the driver does not start ({status.name})")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    reason = "the driver sees no GPU" if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}"
+    return Survey(0, version, cuda, reason)
+
+
+def _driver_version() -> str | None:
+    # NVML has errors of its own, and older bindings lack it. The version is not vital.
+    with suppress(Exception):
+        nvml = importlib.import_module("cuda.bindings.nvml")
+        nvml.init_v2()
+        try:
+            return str(nvml.system_get_driver_version())
+        finally:
+            nvml.shutdown()
+    with suppress(OSError):
+        found = re.search(r"\b[0-9]{3}(\.[0-9]+)+", Path("/proc/driver/nvidia/version").read_text())
+        return found[0] if found else None
+    return None
+
+
+def attribute(index: int, name: str) -> int:
+    code = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call("cuDeviceGetAttribute", code, index))
+
+
+def identify(index: int) -> tuple[str, Version]:
+    name = call("cuDeviceGetName", 256, index).split(b"\0")[0].decode(errors="replace")
+    return name, tuple(
+        attribute(index, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
+    )
+
+
+def current_device() -> int:
+    status, device = api().cuCtxGetDevice()
+    return 0 if status else int(device)
+
+
+def device_of(address: int) -> int | None:
+    ordinal = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    status, index = api().cuPointerGetAttribute(ordinal, address)
+    return None if status or index < 0 else int(index)

@@ -1,0 +1,83 @@
+// Prefixed to every kernel file. It needs no header, so NVRTC alone can compile it, for any GPU.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+constexpr int THREADS = 256;
+constexpr int PER_THREAD = 4;
+
+template <class T> struct alignas(2 * sizeof(T)) Complex { T re, im; };
+
+// The element types, by their names in dtypes.py.
+typedef signed char int8;
+typedef int int32;
+typedef float float32;
+typedef double float64;
+typedef Complex<float> complex64;
+typedef Complex<double> complex128;
+struct float16 { u16 bits; };
+struct bfloat16 { u16 bits; };
+struct float8_e4m3fn { u8 bits; };
+struct float8_e5m2 { u8 bits; };
+
+// widen(x) is x in a type that has arithmetic.
+template <class T> __device__ inline T widen(T x) { return x; }
+__device__ inline float widen(float16 x) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(x.bits));
+    return value;
+}
+__device__ inline float widen(bfloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
+__device__ inline float widen(float8_e5m2 x) { return widen(float16{u16(x.bits << 8)}); }
+__device__ inline float widen(float8_e4m3fn x) {
+    if ((x.bits & 0x7f) == 0x7f) return __uint_as_float(0x7fc00000);
+    // The same bits in float16, whose exponent bias is larger by 8.
+    return 256.0f * widen(float16{u16((x.bits & 0x80) << 8 | (x.bits & 0x7f) << 7)});
+}
+
+// store(place, x) rounds x to the nearest value of the place's type.
+template <class T, class X> __device__ inline void store(T* place, X x) { *place = T(x); }
+template <class X> __device__ inline void store(float16* place, X x) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(float(x)));
+    place->bits = bits;
+}
+template <class X> __device__ inline void store(bfloat16* place, X x) {
+    float value = float(x);
+    u32 bits = __float_as_uint(value);
+    place->bits = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+template <class T> __device__ inline Complex<T> operator+(Complex<T> x, Complex<T> y) {
+    return {x.re + y.re, x.im + y.im};
+}
+template <class T> __device__ inline Complex<T> operator*(Complex<T> x, Complex<T> y) {
+    return {x.re * y.re - x.im * y.im, x.re * y.im + x.im * y.re};
+}
+
+// A (batch, rows, columns) region, with strides in elements. A null address means that it is absent.
+template <class T> struct Strided {
+    T* data;
+    i64 batch, down, across;
+    __device__ T* at(i64 b, i64 row, i64 column) const {
+        return data + b * batch + row * down + column * across;
+    }
+};
+
+// Gives each block a tile of one matrix, and each thread PER_THREAD columns of one row in it.
+struct Tiling {
+    i64 rows, columns, log_width, tiles_down, tiles_across;
+    __device__ i64 batch() const { return blockIdx.x / u32(tiles_across) / u32(tiles_down); }
+    __device__ i64 row() const {
+        i64 tile = blockIdx.x / u32(tiles_across) % u32(tiles_down);
+        return tile * (THREADS >> log_width) + (threadIdx.x >> log_width);
+    }
+    __device__ i64 column(int index) const {
+        i64 tile = blockIdx.x % u32(tiles_across);
+        return ((tile * PER_THREAD + index) << log_width) + (threadIdx.x & ((1 << log_width) - 1));
+    }
+};
+

@@ -1,0 +1,116 @@
+"""This machine's GPUs, and the Environment of each."""
+
+import os
+import sys
+import threading
+from functools import cached_property
+from typing import Any
+
+from gemm_core.backends.cublas.library import Library, LibraryError, find_library
+from gemm_core.backends.cuda import driver
+from gemm_core.backends.cuda.device import CudaGpu
+from gemm_core.environment import Environment
+from gemm_core.errors import DeviceError
+from gemm_core.protocols import Gpu
+from gemm_core.toolkits import toolkit_of
+from gemm_core.versions import Version, dotted
+
+# Those that can change results (cuBLAS manual, 1.5 and 2.1.4).
+VARIABLES = (
+    "NVIDIA_TF32_OVERRIDE",
+    "CUBLAS_EMULATE_SINGLE_PRECISION",
+    "CUBLAS_EMULATE_DOUBLE_PRECISION",
+    "CUBLAS_EMULATION_STRATEGY",
+    "CUBLAS_EMULATION_SPECIAL_VALUES_SUPPORT_MASK",
+    "CUBLAS_FIXEDPOINT_EMULATION_MANTISSA_BIT_COUNT",
+    "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
+)
+
+
+def library_fields(library: Library) -> dict[str, Any]:
+    toolkit = toolkit_of(library.version)
+    return {
+        "cuda": dotted(toolkit) if toolkit else None,
+        "cublas": dotted(library.version),
+        "cublas_path": library.path,
+        "cublas_lt_path": library.lt_path,
+        "missing_symbols": library.missing_symbols,
+    }
+
+
+class Machine:
+    """Nothing is probed, and no GPU is opened, until it is asked for."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._devices: dict[int, Gpu] = {}
+        self._environments: dict[int, Environment] = {}
+        self._library: dict[str, Any] | None = None
+
+    @cached_property
+    def _driver(self) -> driver.Survey:
+        return driver.survey()
+
+    def count(self) -> int:
+        return self._driver.gpus
+
+    def _index(self, index: int | None) -> int:
+        if index is not None:
+            return index
+        return driver.current_device() if self.count() > 1 else 0
+
+    def _problem(self, index: int) -> str | None:
+        if index < self.count():
+            return None
+        return (
+            self._driver.problem
+            or f"there is no cuda:{index}; the last GPU is cuda:{self.count() - 1}"
+        )
+
+    def device(self, index: int | None) -> Gpu:
+        index = self._index(index)
+        if index not in self._devices:
+            if problem := self._problem(index):
+                raise DeviceError(f"no GPU can be used: {problem}")
+            with self._lock:
+                if index not in self._devices:
+                    self._devices[index] = CudaGpu(index)
+        return self._devices[index]
+
+    def index_of(self, address: int) -> int | None:
+        return driver.device_of(address) if self.count() else None
+
+    def environment(self, index: int | None) -> Environment:
+        index = self._index(index)
+        if index not in self._environments:
+            with self._lock:
+                self._environments.setdefault(index, self._probe(index))
+        return self._environments[index]
+
+    def _probe(self, index: int) -> Environment:
+        problem = self._problem(index)
+        name, capability = (None, None) if problem else driver.identify(index)
+        return Environment(
+            has_gpu=problem is None,
+            gpu=name,
+            cc=dotted(capability) if capability else None,
+            driver=self._driver.version,
+            driver_cuda=dotted(self._driver.cuda) if self._driver.cuda else None,
+            os=sys.platform,
+            device=None if problem else index,
+            variables=tuple((each, os.environ[each]) for each in VARIABLES if each in os.environ),
+            gpu_problem=problem,
+            **self._cublas(capability),
+        )
+
+    def _cublas(self, capability: Version | None) -> dict[str, Any]:
+        """One cuBLAS serves the process, whichever GPU asks first."""
+        if self._library is None:
+            try:
+                self._library = library_fields(find_library(self._driver.cuda, capability))
+            except LibraryError as problem:
+                self._library = {"cublas_problem": str(problem)}
+        return self._library
+
+
+GPUS = Machine()
