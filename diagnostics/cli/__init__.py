@@ -1,0 +1,36 @@
+"""gemm-doctor. Each command has a file; `parameters` and `output` are what they share."""
+
+import typer
+
+import gemm_core
+from gemm_core.diagnostics.cli import check, env, rules, run, tune
+from gemm_core.diagnostics.cli.parameters import command, with_json
+
+app = typer.Typer(
+    name="gemm-doctor", add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)  # fmt: skip
+for _function in (env.env, check.check, run.run, tune.tune, rules.rules):
+    app.command()(_function)
+
+
+@app.callback(invoke_without_command=True)
+@command(with_json)
+def _doctor(
+    context: typer.Context,
+    as_json: bool,
+    version: bool = typer.Option(False, "--version", help="Print the version, and stop."),
+) -> None:
+    """Checks GEMMs against a GPU, its driver and its cuBLAS. With no command, it runs `env`.
+
+    The exit status is 1 for a finding of severity error, and 2 for bad usage or input.
+    """
+    if version:
+        print(f"gemm-doctor {gemm_core.__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        app(["env", *["--json"] * as_json], prog_name="gemm-doctor")
+
+
+def main() -> None:
+    app(prog_name="gemm-doctor")
