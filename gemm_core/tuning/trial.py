@@ -1,5 +1,6 @@
 """A trial: random operands for a spec, on which decisions are verified and timed."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,8 +83,8 @@ class Trial:
         with self._device.activate():
             for buffer, data in self._host.items():
                 # No better aligned than the spec promises.
-                skew = max(spec.alignment, data.itemsize) % 256 if buffer <= Buffer.OUT else 0
-                skew = skew if spec.alignment < 16 else 0
+                loose = buffer <= Buffer.OUT and spec.alignment < 16
+                skew = max(spec.alignment, data.itemsize) if loose else 0
                 self._memory[buffer] = self._allocate(data.nbytes + skew)
                 self._addresses[buffer] = self._memory[buffer].address + skew
                 self._put(buffer)
@@ -104,23 +105,34 @@ class Trial:
         else:
             self._on_host(buffer)[:] = data
 
-    def run(self, decision: Decision) -> Outcome:
+    def _ready(self, decision: Decision) -> Callable[[int], None]:
+        program = Program(decision, self._device)
+        scratch = self._allocate(program.scratch_bytes)
+        return lambda stream: program.run(
+            [*self._addresses[: Buffer.SCRATCH], scratch.address], 1, self._beta, stream
+        )
+
+    def verify(self, decision: Decision) -> Outcome:
+        """Run it once. The outcome has no time."""
         with self._device.activate():
-            program = Program(decision, self._device)
-            scratch = self._allocate(program.scratch_bytes)
-            addresses = [*self._addresses[: Buffer.SCRATCH], scratch.address]
+            work = self._ready(decision)
             self._put(Buffer.OUT)
-            program.run(addresses, 1, self._beta, 0)
+            work(0)
             if self._gpu:
                 result = np.empty_like(self._host[Buffer.OUT])
-                self._gpu.download(result.ctypes.data, addresses[Buffer.OUT], result.nbytes, 0)
+                self._gpu.download(
+                    result.ctypes.data, self._addresses[Buffer.OUT], result.nbytes, 0
+                )
             else:
                 result = self._on_host(Buffer.OUT)
-            error = self._error(as_numpy(matrix_regions(self._spec)[2], result.ctypes.data, result))
-            seconds = self._device.seconds(
-                lambda stream: program.run(addresses, 1, self._beta, stream)
-            )
-        return Outcome(error, tolerance(self._spec), seconds)
+        out = as_numpy(matrix_regions(self._spec)[2], result.ctypes.data, result)
+        return Outcome(self._error(out), tolerance(self._spec), 0.0)
+
+    def run(self, decision: Decision) -> Outcome:
+        """Verify it, and time it."""
+        outcome = self.verify(decision)
+        with self._device.activate():
+            return outcome._replace(seconds=self._device.seconds(self._ready(decision)))
 
     def _strips(self) -> list[tuple[int, Any, Any]]:
         """Whole rows and whole columns of out, the first and the last among them."""

@@ -1,0 +1,59 @@
+"""Random data, and what float64 NumPy makes of it."""
+
+import numpy as np
+
+from gemm_core.dtypes import DTYPES
+
+ROUNDING = {
+    "float16": 2**-11, "bfloat16": 2**-8, "float32": 2**-24, "complex64": 2**-23,
+    "float64": 2**-53, "complex128": 2**-52, "int32": 0,
+}  # fmt: skip
+
+
+def random(rng, shape, dtype):
+    kind = DTYPES[dtype].kind
+    values = rng.integers(-128, 128, shape) if kind == "int" else rng.standard_normal(shape)
+    if kind == "complex":
+        values = values + 1j * rng.standard_normal(shape)
+    return np.asarray(values).astype(DTYPES[dtype].numpy)
+
+
+def poison(dtype):
+    return -123456789 if dtype == "int32" else 99 if dtype == "int8" else np.nan
+
+
+def wide(array):
+    array = np.asarray(array)
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def assert_product(
+    result, a, b, *, alpha=1, beta=0, c=None, bias=None, a_scale=1, b_scale=1, activation=None,
+    compute=None,
+):  # fmt: skip
+    """Each element is within the rounding of the result's type and of its own sum."""
+    result, k, dtype = np.asarray(result), a.shape[-1], a.dtype.name
+    a, b = wide(a) * a_scale, wide(b) * b_scale
+    expected, size = alpha * (a @ b), abs(alpha) * (abs(a) @ abs(b))
+    for addend in (beta * wide(c) if beta else 0, 0 if bias is None else wide(bias)):
+        expected, size = expected + addend, size + abs(addend)
+    if activation == "relu":
+        expected = np.maximum(expected, 0)
+    elif activation:
+        expected = (
+            expected / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (expected + 0.044715 * expected**3)))
+        )
+    out = result.dtype.name
+    sums = 2**-11 if compute == "fp16" else min(ROUNDING[out], 2**-23)
+    # fp8 tensor cores keep about 13 bits as they add; GPUs have a tanh of 11 bits.
+    coarse = 2**-10 if compute == "tf32" or "float8" in dtype else 0
+    if activation == "gelu_tanh" and out != "float64":
+        coarse += 2**-11
+    allowed = ROUNDING[out] * abs(expected) + ((k**0.5 + 8) * sums + coarse) * size
+    allowed = allowed + 2**-24 * (out == "float16")
+    assert result.shape == np.shape(expected)
+    wrong = ~(abs(wide(result) - expected) <= allowed)
+    assert not wrong.any(), (
+        f"{wrong.sum()} of {wrong.size} wrong, first at {np.argwhere(wrong)[:1]}: "
+        f"{wide(result)[wrong][:3]} for {np.asarray(expected)[wrong][:3]}"
+    )
