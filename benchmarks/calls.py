@@ -41,19 +41,22 @@ def repeat_calls() -> Iterator[Row]:
 
 
 def first_calls() -> Iterator[Row]:
-    """m changes on every call. The two sides take different values, as cuBLAS has a cache too."""
-    for n, k in ((1024, 1024), (4099, 1024)):
-        a, b, out = operands(2048, n, k, "NT", torch.float16)
+    """m changes on every call. The two sides take different values, as cuBLAS has a cache too.
+
+    Shapes whose m is within one multiple of 8 share cuBLASLt's choice, so large steps cost more.
+    """
+    for n, k, step in ((1024, 1024, 1), (1024, 512, 8), (4099, 1024, 1)):
+        a, b, out = operands(1000 + 800 * step, n, k, "NT", torch.float16)
         times: dict[str, list[float]] = {"gemm": [], "torch.mm": []}
-        for m in range(1000, 2000):
-            name, function = (("gemm", gemm), ("torch.mm", torch.mm))[m % 2]
+        for number, m in enumerate(range(1000, len(a), step)):
+            name, function = (("gemm", gemm), ("torch.mm", torch.mm))[number % 2]
             rows, result = a[:m], out[:m]
             torch.cuda.synchronize()
             start = time.perf_counter()
             function(rows, b, out=result)
             times[name].append((time.perf_counter() - start) * 1e6)
         yield {
-            "shape": f"m x {n} x {k} NT",
+            "shape": f"m x {n} x {k} NT, m in steps of {2 * step}",
             "gemm, median us": statistics.median(times["gemm"]),
             "gemm, 90th percentile": statistics.quantiles(times["gemm"], n=10)[-1],
             "torch.mm, median us": statistics.median(times["torch.mm"]),

@@ -15,7 +15,7 @@ from gemm_core.operands import Arguments, read_call
 from gemm_core.options import Options, parse_options
 from gemm_core.planner import Request
 from gemm_core.plans import ArrayPlan, Plan
-from gemm_core.shortcuts import Shortcut, make_shortcut
+from gemm_core.shortcuts import Shortcut, make_shortcut, with_vectors
 from gemm_core.spec import GemmSpec
 from gemm_core.verdicts import enforce, report_of
 
@@ -57,21 +57,20 @@ def gemm(
     GEMM safely. Both come before anything is written.
     """
     glance, key = GLANCES.get(type(a)), None
-    if glance and c is None and bias is None and a_scale is b_scale is stream is None:
-        seen = glance(a, b, out)
-        if seen and (beta is None or type(beta) in (int, float)):
-            key = (
-                seen[0], not beta, trans_a, trans_b, out_dtype, compute, activation, algo,
-                backend, device, remedies, strict, ignore, tune,
-            )  # fmt: skip
-            try:
-                shortcut = _shortcuts.get(key)
-            except TypeError:  # Something in the key is a list, say.
-                shortcut = key = None
-            if shortcut:
-                result = shortcut(a, out, seen[1], seen[2], seen[3], alpha, beta)
-                if result is not None:
-                    return result
+    seen = glance(a, b, out) if glance and c is None and stream is None else None
+    if glance and seen and (bias is not None or a_scale is not None or b_scale is not None):
+        seen = with_vectors(seen, glance, a, bias, a_scale, b_scale)
+    if seen and (beta is None or type(beta) in (int, float)):
+        key = (
+            seen[0], not beta, trans_a, trans_b, out_dtype, compute, activation, algo,
+            backend, device, remedies, strict, ignore, tune,
+        )  # fmt: skip
+        try:
+            shortcut = _shortcuts.get(key)
+        except TypeError:  # Something in the key is a list, say.
+            shortcut = key = None
+        if shortcut and (result := shortcut(seen, a, out, alpha, beta)) is not None:
+            return result
 
     job, fallback = _job(
         Arguments(a, b, out, bias, a_scale, b_scale, c, alpha, beta, stream),
@@ -84,7 +83,8 @@ def gemm(
         if not fallback:
             raise
         return launch(job_for(job.call, wishes, options, HOST))
-    if key and (shortcut := make_shortcut(job)):
+    # Many shapes are seen only once, so the shortcut waits for the second call.
+    if key and job.repeated and (shortcut := make_shortcut(job)):
         _shortcuts.keep(key, shortcut)
     return result
 

@@ -64,7 +64,7 @@ def bind(job: Job) -> Callable[[], Any]:
         [each.adapter.alias(each.array) for each in operands.values()],
     )
     replay, index, is_capturing = graph.launch, gpu.index, gpu.is_capturing
-    current_stream, written, array = lead.adapter.current_stream, out.adapter.written, out.array
+    current_stream, written, arrays = lead.adapter.current_stream, out.adapter.written, (out.array,)
 
     def step() -> Any:
         stream = current_stream(index) if given is None else given
@@ -72,7 +72,7 @@ def bind(job: Job) -> Callable[[], Any]:
             # A graph cannot be launched into another's capture, so its steps are recorded there.
             return run_in_full()
         replay(stream)
-        written(array)
+        written(arrays)
         return result
 
     weakref.finalize(step, _let_go, gpu, given is not None, owned).atexit = False

@@ -15,8 +15,7 @@ def matrix_bytes(spec: GemmSpec) -> dict[str, int]:
     return {
         matrix.name: (spec.batch if matrix.stride else 1)
         * matrix.lines
-        * matrix.width
-        * matrix.itemsize
+        * round_up(matrix.width * matrix.itemsize, ALIGNMENT)
         for matrix in spec.stored()
     }
 

@@ -120,10 +120,11 @@ def job_for(call: Call, wishes: Wishes, options: Options, env: Environment) -> J
     except TypeError:
         raise OperandError(f"these arguments must be names, numbers or types: {wishes}") from None
     gpu = registry.gpus().device(env.device) if on_gpu else None
+    repeated = routine is not None
     if routine is None:
         framing = lower(geometry, wishes)
         decision = enforce(decision_for(request_of(framing, env, options)))
         device = gpu or registry.cpu()
         with device.activate():
             routine = _routines.keep(key, Routine(framing, decision, device))
-    return Job(routine, call, geometry, gpu)
+    return Job(routine, call, geometry, gpu, repeated)

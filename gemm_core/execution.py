@@ -10,7 +10,7 @@ from gemm_core.planner import Decision
 from gemm_core.protocols import Action, Device, Launcher, Scalar
 from gemm_core.remedies.direct import Direct
 from gemm_core.spec import GemmSpec
-from gemm_core.steps import Multiply, Step
+from gemm_core.steps import Buffer, Multiply, Step
 
 # Longer schedules are generated afresh on each run, so that no plan holds millions of steps.
 _KEPT_STEPS = 512
@@ -40,7 +40,8 @@ class Program:
         self.direct: Launcher | None = None
         self._actions: list[Action] | None = None
         spec = decision.request.spec
-        if isinstance(schedule, Direct) and schedule.specs and not (spec.bias or spec.scaling):
+        self._vectors = slice(Buffer.BIAS, Buffer.C) if spec.bias or spec.scaling else slice(0)
+        if isinstance(schedule, Direct) and schedule.specs:
             self.direct = launcher
         else:
             actions = [self._prepare(step) for step in islice(self._steps(), _KEPT_STEPS + 1)]
@@ -48,7 +49,7 @@ class Program:
 
     def run(self, addresses: Sequence[int], alpha: Scalar, beta: Scalar, stream: int) -> None:
         if self.direct:
-            self.direct(addresses[0], addresses[1], addresses[2], alpha, beta, stream)
+            self.direct(*addresses[:3], alpha, beta, stream, *addresses[self._vectors])
             return
         for action in map(self._prepare, self._steps()) if self._actions is None else self._actions:
             action(addresses, alpha, beta, stream)

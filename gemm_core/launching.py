@@ -24,6 +24,8 @@ class Job(NamedTuple):
     geometry: Geometry
     # Where it runs; None for the CPU.
     gpu: Gpu | None
+    # Whether the routine came from the cache.
+    repeated: bool = False
 
     def scalars(self) -> tuple[Scalar, Scalar]:
         spec = self.routine.spec
@@ -71,7 +73,7 @@ def launch(job: Job) -> Any:
             _run_in_place(job, job.gpu, operands, alpha, beta)
         out = operands[Buffer.OUT]
         if Buffer.OUT in job.call.operands:
-            out.adapter.written(out.array)
+            out.adapter.written((out.array,))
         return job.result(out)
 
 

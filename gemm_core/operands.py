@@ -17,6 +17,7 @@ from gemm_core.steps import Buffer, Region
 
 Operands = dict[Buffer, Operand]
 Regions = dict[Buffer, Region]
+_ARRAYS = tuple(Buffer)[: Buffer.SCRATCH]
 _SCALES = (Buffer.A_SCALE, Buffer.B_SCALE)
 
 
@@ -70,7 +71,7 @@ def read_call(
     )
     operands: Operands = {}
     lists = {}
-    for buffer, value in zip(Buffer, arguments[: Buffer.SCRATCH], strict=False):
+    for buffer, value in zip(_ARRAYS, arguments, strict=False):
         if value is None and buffer > Buffer.B:
             continue
         if expected is not None and type(value) is int:

@@ -1,9 +1,10 @@
 """From a spec, a machine and options to a decision. Nothing here touches a device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gemm_core import registry
+from gemm_core.amending import amend, subject
 from gemm_core.environment import Environment
 from gemm_core.errors import GemmError
 from gemm_core.findings import Finding, Unchecked, error
@@ -11,37 +12,10 @@ from gemm_core.options import Options
 from gemm_core.products import undefined_product
 from gemm_core.protocols import Backend
 from gemm_core.remedies.direct import Direct
-from gemm_core.remedies.epilogue import dequantize, unfuse
-from gemm_core.remedies.panels import Panels
-from gemm_core.remedies.peel import Peeled
-from gemm_core.remedies.realign import realign
-from gemm_core.remedies.recipe import (
-    NO_VIEWS,
-    Effort,
-    Recipe,
-    Schedule,
-    Situation,
-    Views,
-    plain_recipe,
-)
-from gemm_core.remedies.relayout import relayout
-from gemm_core.remedies.split import split
-from gemm_core.remedies.tile import LONGEST_K, tile
-from gemm_core.remedies.widen import widen
+from gemm_core.remedies.recipe import NO_VIEWS, Effort, Schedule, Views, plain_recipe
+from gemm_core.remedies.tile import LONGEST_K
 from gemm_core.settings import settings
 from gemm_core.spec import GemmSpec, has_product
-
-# In order: types, then layout, then sizes. Those with no name finish what the caller asked for,
-# and repair nothing, so remedies=False leaves them on.
-_AMENDMENTS: tuple[tuple[str | None, Callable[[Situation], Recipe | None]], ...] = (
-    (None, dequantize),
-    ("split", split),
-    ("widen", widen),
-    ("relayout", relayout),
-    ("realign", realign),
-    ("tile", tile),
-    (None, unfuse),
-)
 
 # What befalls cuBLAS alone, and so not a plan on the CPU.
 _CUBLAS_ONLY = (
@@ -114,6 +88,7 @@ class _Planner:
     def __init__(self, request: Request, choice: Choice) -> None:
         self.request, self.choice = request, choice
         self.spec, self.env, self.options = request[:3]
+        self._checked: dict[GemmSpec, list[Finding]] = {}
         if self.options.backend is not None:
             self.backends: tuple[Backend, ...] = (registry.backend_named(self.options.backend),)
         elif choice.backend is not None:
@@ -124,7 +99,9 @@ class _Planner:
             self.backends = registry.backends()
 
     def check(self, spec: GemmSpec) -> list[Finding]:
-        return run_rules(spec, self.env)[0]
+        if spec not in self._checked:
+            self._checked[spec] = run_rules(spec, self.env)[0]
+        return self._checked[spec]
 
     def objections(self, backend: Backend, spec: GemmSpec) -> list[Finding]:
         found = list(backend.objections(spec, self.env) or ())
@@ -137,121 +114,65 @@ class _Planner:
             yield {objection.code for objection in self.objections(backend, spec)}
 
     def select(self, spec: GemmSpec) -> Backend | None:
-        return next((each for each in self.backends if not self.objections(each, spec)), None)
+        for backend in self.backends:
+            if not self.objections(backend, spec):
+                return backend
+        return None
 
     def decide(self) -> Decision:
-        spec, env = self.spec, self.env
+        spec, env, options, views, reserved = self.request
         findings, unchecked = run_rules(spec, env)
-        schedule: Schedule = Direct(spec, self.request.views[2])
+        schedule: Schedule = Direct(spec, views[2])
+        remedies: tuple[str, ...] = ()
         cures: dict[str, str] = {}
-        remedies: list[str] = []
         chosen = [self.select(spec)]
-        ordinary = (
-            not findings and chosen[0] and self.request.views == NO_VIEWS and spec.k <= LONGEST_K
-        )
+        ordinary = not findings and chosen[0] and views == NO_VIEWS and spec.k <= LONGEST_K
         if not has_product(spec):
             chosen = [chosen[0] or self.select(_as_single_product(spec))]
         elif not ordinary and undefined_product(spec) is None:
-            schedule = self.amend(schedule, findings, cures, remedies)
-            if not isinstance(schedule, Direct):
-                chosen = [self.select(each) for each in schedule.specs]
-                findings = self.with_new_errors(findings, schedule, cures)
+            recipe = plain_recipe(spec, views, settings.scratch_limit - reserved)
+            amended, remedies, cures, errors = amend(
+                recipe,
+                findings,
+                env,
+                self.choice.effort,
+                options.remedies,
+                self.check,
+                self.obstacles,
+            )
+            if amended:
+                schedule, chosen = amended, [self.select(each) for each in amended.specs]
+                known = {subject(each) for each in findings if each.severity == "error"}
+                findings += {
+                    subject(each): each for each in errors if subject(each) not in known
+                }.values()
 
-        backends = tuple(backend for backend in chosen if backend)
+        backends = tuple([backend for backend in chosen if backend])
         runnable = len(backends) == len(chosen)
         name = backends[0].name if runnable else ""
         findings = [
             self.with_remedy(finding, cures, name) if runnable else finding
             for finding in findings
-            if not self.options.ignores(finding)
+            if not options.ignores(finding)
         ]
-        refusals = [finding for finding in findings if self.refuses(finding)]
-        if self.options.device_kind == "cuda" and not env.has_gpu:
-            missing = error(
-                "no-gpu",
-                f"a GPU was asked for, but {env.gpu_problem or 'there is none'}",
-                'Use device="cpu".',
-            )
-            findings = [missing, *(each for each in findings if each.code != "no-gpu")]
-            refusals.append(missing)
-        if not runnable:
+        if options.device_kind == "cuda" and not env.has_gpu:
+            message = f"a GPU was asked for, but {env.gpu_problem or 'there is none'}"
+            others = [each for each in findings if each.code != "no-gpu"]
+            findings = [error("no-gpu", message, 'Use device="cpu".'), *others]
+        refusals = [each for each in findings if self.refuses(each) and subject(each) not in cures]
+        if not runnable and (options.backend or all(each.severity != "error" for each in refusals)):
             stuck = (schedule.specs or (spec,))[chosen.index(None)]
-            reasons = [each for each in refusals if _key(each) not in cures]
-            explained = {each.code for each in reasons}
-            if self.options.backend or not any(each.severity == "error" for each in reasons):
-                added = [each for each in self.closest(stuck) if each.code not in explained]
-                findings += added
-                reasons += added
-            refusals = reasons
+            explained = {each.code for each in refusals}
+            added = [each for each in self.closest(stuck) if each.code not in explained]
+            findings += added
+            refusals += added
         return Decision(
-            self.request,
-            self.choice,
-            tuple(findings),
-            tuple(unchecked),
-            tuple(refusals),
-            None if refusals else schedule,
-            backends,
-            name,
-            tuple(remedies),
-        )
-
-    def amend(
-        self, schedule: Schedule, findings: list[Finding], cures: dict[str, str], applied: list[str]
-    ) -> Schedule:
-        """Offer each remedy in turn, and run the rules again on what it makes."""
-        request = self.request
-        recipe = plain_recipe(self.spec, request.views, settings.scratch_limit - request.reserved)
-        multiply = recipe.spec
-        if request.views != NO_VIEWS:
-            schedule = Panels(recipe)
-            multiply, before = schedule.specs[0], findings
-            findings = self.check(multiply)
-            _note_cures(before, findings, "copy", cures)
-        for name, amendment in _AMENDMENTS:
-            # NumPy has none of cuBLAS's troubles.
-            if (name and not self.options.remedies) or (
-                amendment is not unfuse and not self.env.has_gpu
-            ):
-                continue
-            amended = amendment(
-                Situation(
-                    recipe,
-                    multiply,
-                    findings,
-                    self.env,
-                    self.choice.effort,
-                    self.check,
-                    self.obstacles,
-                )
-            )
-            if amended is None or amended == recipe:
-                continue
-            recipe = amended
-            schedule = Peeled(recipe) if recipe.peel else Panels(recipe)
-            multiply, before = schedule.specs[0], findings
-            findings = self.check(multiply)
-            _note_cures(before, findings, name or "epilogue", cures)
-            if name:
-                applied.append(name)
-        return schedule
-
-    def with_new_errors(
-        self, findings: list[Finding], schedule: Schedule, cures: dict[str, str]
-    ) -> list[Finding]:
-        """An error in any multiply, an edge's too, stands against the whole plan."""
-        known = {_key(finding) for finding in findings if finding.severity == "error"}
-        added = []
-        for spec in schedule.specs:
-            for finding in self.check(spec):
-                if finding.severity == "error":
-                    cures.pop(_key(finding), None)
-                    if _key(finding) not in known:
-                        known.add(_key(finding))
-                        added.append(finding)
-        return findings + added
+            self.request, self.choice, tuple(findings), tuple(unchecked), tuple(refusals),
+            None if refusals else schedule, backends, name, remedies,
+        )  # fmt: skip
 
     def with_remedy(self, finding: Finding, cures: dict[str, str], backend: str) -> Finding:
-        remedy = cures.get(_key(finding))
+        remedy = cures.get(subject(finding))
         # A backend with no objection takes such sizes, as the _64 calls do.
         fits = finding.code == "int32-overflow" and finding.severity == "error"
         if remedy is None and (fits or (not self.env.has_gpu and finding.code in _CUBLAS_ONLY)):
@@ -275,20 +196,6 @@ class _Planner:
             ),
         )
         return [error(each.code, f"{name}: {each.message}", each.fix) for each in objections]
-
-
-def _key(finding: Finding) -> str:
-    return finding.bug or finding.code
-
-
-def _note_cures(
-    before: list[Finding], after: list[Finding], remedy: str, cures: dict[str, str]
-) -> None:
-    left = {(_key(finding), finding.severity) for finding in after}
-    for finding in before:
-        key = _key(finding)
-        if not left & {(key, finding.severity), (key, "error"), (key, "warning")}:
-            cures.setdefault(key, remedy)
 
 
 def _as_single_product(spec: GemmSpec) -> GemmSpec:

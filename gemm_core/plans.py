@@ -19,8 +19,8 @@ from gemm_core.lowering import Wishes
 from gemm_core.operands import Arguments, Regions, check_overlap, read_call
 from gemm_core.planner import Decision
 from gemm_core.routines import Routine
-from gemm_core.shortcuts import Shortcut, make_shortcut
-from gemm_core.spec import GemmSpec
+from gemm_core.shortcuts import Shortcut, make_shortcut, with_vectors
+from gemm_core.spec import GemmSpec, derive
 from gemm_core.steps import Buffer
 from gemm_core.verdicts import enforce, report_of
 
@@ -81,13 +81,13 @@ class Plan:
         stream: Any = None,
     ) -> Any:
         """Run on arrays that are stored as the spec says, or on raw device addresses."""
-        glance, seen = GLANCES.get(type(a)), None
-        if glance and c is None and bias is None and a_scale is b_scale is stream is None:
-            seen = glance(a, b, out)
-            if seen and (shortcut := self._shortcuts.get(seen[0])):
-                result = shortcut(a, out, seen[1], seen[2], seen[3], alpha, beta)
-                if result is not None:
-                    return result
+        glance = GLANCES.get(type(a))
+        seen = glance(a, b, out) if glance and c is None and stream is None else None
+        if glance and seen and (bias is not None or a_scale is not None or b_scale is not None):
+            seen = with_vectors(seen, glance, a, bias, a_scale, b_scale)
+        shortcut = self._shortcuts.get(seen[0]) if seen else None
+        if seen and shortcut and (result := shortcut(seen, a, out, alpha, beta)) is not None:
+            return result
         job = self._job(Arguments(a, b, out, bias, a_scale, b_scale, c, alpha, beta, stream))
         result = launch(job)
         if seen and (shortcut := make_shortcut(job)):
@@ -196,4 +196,4 @@ class ArrayPlan(Plan):
 
 def _identity(spec: GemmSpec) -> GemmSpec:
     """Without what may differ between two calls of one plan."""
-    return spec.model_copy(update={"accumulate": False, "alignment": 16})
+    return derive(spec, accumulate=False, alignment=16)

@@ -6,82 +6,100 @@ unusual goes back to the long way, which has the error messages.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from gemm_core import registry
+from gemm_core.arrays.adapter import Glance
 from gemm_core.dtypes import DTYPES
 from gemm_core.launching import Job, run_with_scratch
 from gemm_core.memory import byte_range
 from gemm_core.scalars import fitted
 from gemm_core.steps import Buffer
 
-# (a, out, the addresses of a, b and out, alpha, beta) -> the result, or None to take the long way
-Shortcut = Callable[[Any, Any, int, int, int, Any, Any], Any]
+# (the glance, a, out, alpha, beta) -> the result, or None to take the long way
+Shortcut = Callable[[Glance, Any, Any, Any, Any], Any]
 _NUMBERS = (int, float)
+_VECTORS = (Buffer.BIAS, Buffer.A_SCALE, Buffer.B_SCALE)
+
+
+def with_vectors(
+    seen: Glance, glance: Callable[[Any, Any, Any], Glance | None], a: Any, *vectors: Any
+) -> Glance | None:
+    """A glance that takes in the bias and the scales too."""
+    keys, addresses = [seen[0]], []
+    for vector in vectors:
+        look = None if vector is None else glance(a, vector, None)
+        if vector is not None and (look is None or not look[2]):
+            return None
+        keys.append(look and look[0])
+        addresses.append(look[2] if look else 0)
+    return tuple(keys), seen[1], seen[2], seen[3], tuple(addresses)
 
 
 def make_shortcut(job: Job) -> Shortcut | None:
     routine, gpu, call = job.routine, job.gpu, job.call
-    spec, adapter, operands = routine.spec, call.lead.adapter, call.operands
-    ranges = [
-        byte_range(operands[each].region) if each in operands else (0, 1)
-        for each in Buffer
-        if each <= Buffer.OUT
-    ]
+    spec, adapter = routine.spec, call.lead.adapter
+    ranges = {buffer: byte_range(operand.region) for buffer, operand in call.operands.items()}
     if (
         gpu is None
         or call.lead.device is None
         or call.alpha == 0
         or DTYPES[spec.dtype].kind == "complex"
         or routine.framing.transposed_result
-        or any(low or not high for low, high in ranges)
+        or any(low or not high for low, high in ranges.values())
         or spec.alignment > 16
         or min(job.geometry.alignments) < 16
     ):
         return None
-    (_, a_bytes), (_, b_bytes), (_, out_bytes) = ranges
-    direct, index, held, is_current = routine.direct, gpu.index, gpu.held, gpu.is_current
+    a_bytes, b_bytes, out_bytes, *vector_bytes = (
+        ranges.get(buffer, (0, 0))[1] for buffer in (Buffer.A, Buffer.B, Buffer.OUT, *_VECTORS)
+    )
+    direct, index, held = routine.direct, gpu.index, gpu.held
+    # cuBLAS finds the only GPU by itself, even on a new thread. Our own kernels do not.
+    is_current = None if direct and registry.gpus().count() == 1 else gpu.is_current
     current_stream, written, accumulates = adapter.current_stream, adapter.written, call.beta != 0
     shape, dtype = routine.framing.result_shape, spec.out_dtype
 
-    def repeat(a: Any, out: Any, a_at: int, b_at: int, out_at: int, alpha: Any, beta: Any) -> Any:
-        if type(alpha) is not int or alpha != 1 or beta is not None or accumulates:
+    def repeat(seen: Glance, a: Any, out: Any, alpha: Any, beta: Any) -> Any:
+        _, a_at, b_at, out_at, vectors = seen
+        if beta is None and type(alpha) is int and alpha == 1 and not accumulates:
+            beta = 0
+        else:
             beta = 0 if beta is None else beta
             if type(alpha) not in _NUMBERS or type(beta) not in _NUMBERS:
                 return None
             if alpha == 0 or (beta != 0) != accumulates:
                 return None
             alpha, beta = fitted("alpha", alpha, spec), fitted("beta", beta, spec)
-        else:
-            beta = 0
-        if (a_at | b_at | out_at) & 15 or not (a_at and b_at and is_current()):
+        if (a_at | b_at | out_at) & 15 or not (a_at and b_at) or (is_current and not is_current()):
             return None
+        if vectors:
+            for at, nbytes in zip(vectors, vector_bytes, strict=True):
+                if at & 15 or -out_bytes < out_at - at < nbytes:
+                    return None
         if out is None:
-            result = adapter.empty(a, shape, dtype, index)
-            out_at = adapter.address(result)
+            out = adapter.empty(a, shape, dtype, index)
+            out_at = adapter.address(out)
         elif (
             not out_at
-            or (out_at < a_at + a_bytes and a_at < out_at + out_bytes)
-            or (out_at < b_at + b_bytes and b_at < out_at + out_bytes)
+            or -out_bytes < out_at - a_at < a_bytes
+            or -out_bytes < out_at - b_at < b_bytes
         ):
             return None
         else:
-            result = out
-            written(out)
+            written((out,))
         if held:
             gpu.release_finished()
         stream = current_stream(index)
-        if direct:
+        if direct and not vectors:
             direct(a_at, b_at, out_at, alpha, beta, stream)
+        elif direct:
+            direct(a_at, b_at, out_at, alpha, beta, stream, *vectors)
         else:
-            addresses = [a_at, b_at, out_at, 0, 0, 0, 0, 0]
-            run_with_scratch(
-                routine,
-                lambda size: adapter.scratch(gpu, size, stream),
-                addresses,
-                alpha,
-                beta,
-                stream,
-            )
-        return result
+            addresses = [a_at, b_at, out_at, *(vectors or (0, 0, 0)), 0, 0]
+            allocate = partial(adapter.scratch, gpu, stream=stream)
+            run_with_scratch(routine, allocate, addresses, alpha, beta, stream)
+        return out
 
     return repeat

@@ -150,15 +150,7 @@ class GemmSpec(BaseModel):
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
-        fields = self.__dict__  # The model is frozen, but nobody has seen it yet.
-        if self.batch <= 1:
-            fields.update(stride_a=None, stride_b=None, stride_c=None)
-        for name, default in _DEFAULTS.items():
-            if fields[name] is None:
-                fields[name] = default(self)
-        for op, dtype in (("trans_a", self.dtype), ("trans_b", self.b_dtype)):
-            if fields[op] == "C" and DTYPES[dtype].kind != "complex":
-                fields[op] = "T"
+        _fill_defaults(self)
         self._check_storage()
         return self
 
@@ -182,12 +174,18 @@ class GemmSpec(BaseModel):
 
     def stored(self) -> tuple[Stored, Stored, Stored]:
         """a, b and out as they lie in memory."""
-        a, b, c = _extents_a(self), _extents_b(self), _extents_c(self)
-        return (
-            Stored("a", self.dtype, *a, self.lda, "lda", self.stride_a, "stride_a"),
-            Stored("b", self.b_dtype, *b, self.ldb, "ldb", self.stride_b, "stride_b"),
-            Stored("out", self.out_dtype, *c, self.ldc, "ldc", self.stride_c, "stride_c"),
-        )
+        global _last_stored
+        # The rules ask again and again about one spec, and hashing it costs as much as this.
+        spec, matrices = _last_stored
+        if spec is not self or matrices is None:
+            a, b, c = _extents_a(self), _extents_b(self), _extents_c(self)
+            matrices = (
+                Stored("a", self.dtype, *a, self.lda, "lda", self.stride_a, "stride_a"),
+                Stored("b", self.b_dtype, *b, self.ldb, "ldb", self.stride_b, "stride_b"),
+                Stored("out", self.out_dtype, *c, self.ldc, "ldc", self.stride_c, "stride_c"),
+            )
+            _last_stored = self, matrices
+        return matrices
 
     def replace(self, **changes: Any) -> "GemmSpec":
         """A validated copy with `changes`. Fields that had their default are derived again."""
@@ -206,6 +204,9 @@ class GemmSpec(BaseModel):
             if not (field.is_required() or name.startswith("trans_") or value == default):
                 words.append(name if value is True else f"{name}={value}")
         return " ".join(words)
+
+
+_last_stored: tuple[GemmSpec | None, tuple[Stored, Stored, Stored] | None] = None, None
 
 
 def _extents_a(spec: GemmSpec) -> tuple[int, int, str]:
@@ -252,23 +253,38 @@ def _matrices_overlap(out: Stored, batch: int) -> bool:
     return bool((np.minimum(offsets, out.ld - offsets) < out.width).any())
 
 
+def _fill_defaults(spec: GemmSpec) -> None:
+    fields = spec.__dict__  # The model is frozen, but nobody has seen it yet.
+    if spec.batch <= 1:
+        fields.update(stride_a=None, stride_b=None, stride_c=None)
+    for name, default in _DEFAULTS.items():
+        if fields[name] is None:
+            fields[name] = default(spec)
+    for op, dtype in (("trans_a", spec.dtype), ("trans_b", spec.b_dtype)):
+        if fields[op] == "C" and DTYPES[dtype].kind != "complex":
+            fields[op] = "T"
+
+
+def derive(spec: GemmSpec, **changes: Any) -> GemmSpec:
+    """A copy for the planner, whose values need no validation. A None is derived again.
+
+    Unlike `replace` it keeps all other fields as they are, and it is much faster.
+    """
+    copy = spec.__copy__()
+    copy.__dict__.update(changes)
+    _fill_defaults(copy)
+    return copy
+
+
 def swap_operands(spec: GemmSpec) -> GemmSpec:
     """The same memory read in the other layout: out^T = b^T @ a^T."""
-    return spec.model_copy(
-        update={
-            "layout": "col" if spec.layout == "row" else "row",
-            "m": spec.n,
-            "n": spec.m,
-            "dtype": spec.b_dtype,
-            "b_dtype": spec.dtype,
-            "trans_a": spec.trans_b,
-            "trans_b": spec.trans_a,
-            "lda": spec.ldb,
-            "ldb": spec.lda,
-            "stride_a": spec.stride_b,
-            "stride_b": spec.stride_a,
-        }
-    )
+    copy = spec.__copy__()
+    copy.__dict__.update(
+        layout="col" if spec.layout == "row" else "row",
+        m=spec.n, dtype=spec.b_dtype, trans_a=spec.trans_b, lda=spec.ldb, stride_a=spec.stride_b,
+        n=spec.m, b_dtype=spec.dtype, trans_b=spec.trans_a, ldb=spec.lda, stride_b=spec.stride_a,
+    )  # fmt: skip
+    return copy
 
 
 def has_product(spec: GemmSpec) -> bool:

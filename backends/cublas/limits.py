@@ -130,8 +130,10 @@ def _int8_refusals(spec: GemmSpec) -> Iterator[Finding]:
 
     along_k = a_turned and not b_turned
     if vector:
-        accepted = (a_turned or call.lda == 1) and (n % 8 == 0 if b_turned else k % 4 == 0)
-        accepted &= spec.batch == 1 or (along_k and call.lda % 4 == 0)
+        accepted = (call.lda % 4 == 0 if a_turned else call.lda == 1) and (
+            n % 8 == 0 if b_turned else k % 4 == 0
+        )
+        accepted &= spec.batch == 1 or along_k
     else:
         whole_tiles = (
             spec.batch == 1 and not (a_turned and m % 32) and not n % (8 if b_turned else 32)

@@ -3,14 +3,16 @@
 import threading
 from collections.abc import Iterator
 from ctypes import byref, c_size_t, c_void_p
+from functools import lru_cache
 
 from gemm_core.backends.cublas.backend import CublasBackend, as_pointer, lacks
-from gemm_core.backends.cublas.handles import session_for
+from gemm_core.backends.cublas.handles import Session, session_for
 from gemm_core.backends.cublas.library import failure
 from gemm_core.backends.cublas.lt_descriptors import (
     A_SCALE_POINTER,
     B_SCALE_POINTER,
     BIAS_POINTER,
+    Algorithm,
     Matmul,
 )
 from gemm_core.backends.cublas.scalars import scalar_pointers, scale_dtype
@@ -18,18 +20,38 @@ from gemm_core.dtypes import FP8, HALVES, INT32_MAX
 from gemm_core.environment import Environment
 from gemm_core.findings import Finding, error
 from gemm_core.protocols import Launcher, Scalar
-from gemm_core.spec import GemmSpec, has_product, swap_operands
+from gemm_core.spec import GemmSpec, derive, has_product, swap_operands
+from gemm_core.steps import round_up
 
 _FIRST_VERSION = (11, 11, 3)
 # int8 is left out: cuBLASLt takes only 0 and 1 for its alpha and beta, and has had wrong results.
 _DTYPES = (*HALVES, "float32", "float64", *FP8)
 # It fails on sizes near 2^31, and its kernels' grids end long before (manual, 3.1.1).
-_LARGEST = {"m": 2**21, "n": 2**21, "k": 2**21, "batch": 65535}
+_LARGEST = (
+    dict.fromkeys("mnk", 2**21) | dict.fromkeys(("lda", "ldb", "ldc"), INT32_MAX) | {"batch": 65535}
+)
 _VARIANTS = 8
+_SMALLEST_ROUNDED = 32
 
 
 def _column_major(spec: GemmSpec) -> GemmSpec:
     return swap_operands(spec) if spec.layout == "row" else spec
+
+
+@lru_cache(maxsize=4096)
+def _heuristic(session: Session, call: GemmSpec, most: int) -> list[Algorithm]:
+    return Matmul(session, call).algorithms(most)
+
+
+def _algorithms(session: Session, call: GemmSpec, most: int) -> list[Algorithm]:
+    """Asking takes longer than all the rest of a first call, so neighbouring sizes share an answer.
+
+    The size that changes from call to call is n (tokens, in a model). Where no matrix is
+    contiguous along it, rounding it up to 8 changes neither an alignment nor a number of tiles.
+    """
+    if call.n > _SMALLEST_ROUNDED and call.n % 8 and call.trans_b == "N" and call.batch == 1:
+        call = derive(call, n=round_up(call.n, 8))
+    return _heuristic(session, call, most)
 
 
 class Lt(CublasBackend):
@@ -44,23 +66,24 @@ class Lt(CublasBackend):
             yield error("dtype-unsupported", message, "Use the gemm_ex backend.")
         if spec.algo is not None:
             yield error("bad-argument", "it takes no algo", "Use the gemm_ex backend.")
-        for name in (*_LARGEST, "lda", "ldb", "ldc") if has_product(spec) else ():
-            if getattr(spec, name) > (largest := _LARGEST.get(name, INT32_MAX)):
-                yield error(
-                    "int32-overflow",
-                    f"{name} = {getattr(spec, name)}, and it takes at most {largest}",
-                )
+        for name, largest in _LARGEST.items() if has_product(spec) else ():
+            if getattr(spec, name) > largest:
+                message = f"{name} = {getattr(spec, name)}, and it takes at most {largest}"
+                yield error("int32-overflow", message)
         if reason := _unfusable(spec, env):
             yield error("bad-argument", f"it cannot fuse {reason}")
 
     def variants(self, spec: GemmSpec, env: Environment) -> int:
         """How many algorithms tuning can choose from."""
-        return len(Matmul(session_for(env), _column_major(spec)).algorithms(_VARIANTS, spec))
+        return len(_algorithms(session_for(env), _column_major(spec), _VARIANTS))
 
     def prepare(self, spec: GemmSpec, env: Environment, variant: int = 0) -> Launcher:
         session, swapped = session_for(env), spec.layout == "row"
-        matmul = Matmul(session, _column_major(spec))
-        algorithms = matmul.algorithms(_VARIANTS if variant else 1, spec)
+        call = _column_major(spec)
+        matmul, algorithms = (
+            Matmul(session, call),
+            _algorithms(session, call, _VARIANTS if variant else 1),
+        )
         algorithm = algorithms[variant if variant < len(algorithms) else 0]
 
         function, scalars = (

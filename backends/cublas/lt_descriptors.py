@@ -3,7 +3,7 @@
 import ctypes
 import sys
 from ctypes import byref, c_int32, c_int64, c_size_t, c_uint32, c_void_p
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from gemm_core.backends.cublas.handles import Session
@@ -11,7 +11,7 @@ from gemm_core.backends.cublas.library import Library, failure
 from gemm_core.backends.cublas.scalars import scale_dtype
 from gemm_core.backends.cublas.signatures import COMPUTE_TYPES, NOT_SUPPORTED, OPERATIONS
 from gemm_core.dtypes import DTYPES, HALVES
-from gemm_core.spec import GemmSpec, Stored
+from gemm_core.spec import GemmSpec
 
 # Attributes and values, from cublasLt.h.
 _TRANSA, _TRANSB, _EPILOGUE, _A_SCALE_MODE, _B_SCALE_MODE = 3, 4, 7, 31, 32
@@ -69,55 +69,79 @@ def _preference(session: Session, alignment: int, reductions: int) -> Descriptor
     return preference
 
 
+def _operation(
+    library: Library, compute: str, scalars: str, trans_a: str, trans_b: str,
+    epilogue: int, scaling: str | None,
+) -> Descriptor:  # fmt: skip
+    operation = Descriptor(library, "MatmulDesc", COMPUTE_TYPES[compute], DTYPES[scalars].cuda_code)
+    for attribute, op in ((_TRANSA, trans_a), (_TRANSB, trans_b)):
+        if op != "N":
+            operation.set(attribute, c_int32(OPERATIONS[op]))
+    if epilogue:
+        operation.set(_EPILOGUE, c_uint32(epilogue))
+    if epilogue & _BIAS:
+        operation.set(BIAS_POINTER, c_void_p(_ANY_ADDRESS))
+    for pointer, mode in ((A_SCALE_POINTER, _A_SCALE_MODE), (B_SCALE_POINTER, _B_SCALE_MODE)):
+        if scaling:
+            operation.set(pointer, c_void_p(_ANY_ADDRESS))
+        if scaling == "vector":
+            operation.set(mode, c_int32(_OUTER_VECTOR))
+    return operation
+
+
+_shared_operation = lru_cache(maxsize=256)(_operation)
+
+
+@lru_cache(maxsize=1024)
+def _layout(
+    library: Library, dtype: str, rows: int, columns: int, ld: int, batch: int, stride: int
+) -> Descriptor:
+    layout = Descriptor(library, "MatrixLayout", DTYPES[dtype].cuda_code, rows, columns, ld)
+    if batch > 1:
+        layout.set(_BATCH_COUNT, c_int32(batch))
+        layout.set(_BATCH_OFFSET, c_int64(stride))
+    return layout
+
+
 class Matmul:
+    """The descriptors of a column-major spec."""
+
     def __init__(self, session: Session, call: GemmSpec) -> None:
         self._session, self._call = session, call
-        scale_code = DTYPES[scale_dtype(call)].cuda_code
-        self.operation = Descriptor(
-            session.library, "MatmulDesc", COMPUTE_TYPES[call.compute], scale_code
-        )
-        for attribute, op in ((_TRANSA, call.trans_a), (_TRANSB, call.trans_b)):
-            if op != "N":
-                self.operation.set(attribute, c_int32(OPERATIONS[op]))
-        if epilogue := _ACTIVATIONS[call.activation] | _BIAS * call.bias:
-            self.operation.set(_EPILOGUE, c_uint32(epilogue))
-        if call.bias:
-            self.operation.set(BIAS_POINTER, c_void_p(_ANY_ADDRESS))
-        for pointer, mode in ((A_SCALE_POINTER, _A_SCALE_MODE), (B_SCALE_POINTER, _B_SCALE_MODE)):
-            if call.scaling:
-                self.operation.set(pointer, c_void_p(_ANY_ADDRESS))
-            if call.scaling == "vector":
-                self.operation.set(mode, c_int32(_OUTER_VECTOR))
-        self.a, self.b, self.out = map(self._layout, call.stored())
+        epilogue = _ACTIVATIONS[call.activation] | _BIAS * call.bias
+        # One that holds the addresses of vectors changes on every call, so it is not shared.
+        self.operation = (_operation if call.bias or call.scaling else _shared_operation)(
+            session.library, call.compute, scale_dtype(call), call.trans_a, call.trans_b,
+            epilogue, call.scaling,
+        )  # fmt: skip
+        self.a, self.b, self.out = [
+            _layout(
+                session.library,
+                each.dtype,
+                each.width,
+                each.lines,
+                each.ld,
+                call.batch,
+                each.stride,
+            )
+            for each in call.stored()
+        ]
 
-    def _layout(self, matrix: Stored) -> Descriptor:
-        code = DTYPES[matrix.dtype].cuda_code
-        layout = Descriptor(
-            self._session.library, "MatrixLayout", code, matrix.width, matrix.lines, matrix.ld
-        )
-        if self._call.batch > 1:
-            layout.set(_BATCH_COUNT, c_int32(self._call.batch))
-            layout.set(_BATCH_OFFSET, c_int64(matrix.stride))
-        return layout
-
-    def algorithms(self, most: int, spec: GemmSpec) -> list[Algorithm]:
-        """The best first, and one at least. `spec` is the caller's, for the error."""
+    def algorithms(self, most: int) -> list[Algorithm]:
+        """The best first."""
         session, call = self._session, self._call
         # The other schemes keep split-k sums in the result's type.
         narrow = call.out_dtype in HALVES and call.compute != "fp16"
+        reductions = _REDUCE_IN_COMPUTE_TYPE if narrow else _REDUCE_ANY_WAY
         alignment = min(max(call.alignment, DTYPES[call.dtype].size), 256)
-        preference = _preference(
-            session, alignment, _REDUCE_IN_COMPUTE_TYPE if narrow else _REDUCE_ANY_WAY
-        )
+        preference = _preference(session, alignment, reductions)
         found, count = (Algorithm * most)(), c_int32()
-        pointers = [
-            each.pointer
-            for each in (self.operation, self.a, self.b, self.out, self.out, preference)
-        ]
+        descriptors = (self.operation, self.a, self.b, self.out, self.out, preference)
         routine = "cublasLtMatmulAlgoGetHeuristic"
         session.library.call(
-            routine, session.lt_handle(), *pointers, most, found, byref(count), spec=spec
-        )
+            routine, session.lt_handle(), *[each.pointer for each in descriptors],
+            most, found, byref(count), spec=call,
+        )  # fmt: skip
         if not count.value:
-            raise failure(routine, NOT_SUPPORTED, spec)
+            raise failure(routine, NOT_SUPPORTED, call)
         return list(found[: count.value])

@@ -11,6 +11,7 @@ from gemm_core.spec import GemmSpec, has_product
 
 # A warning needs a loss of this share of the time, and of this many microseconds.
 _SLOWDOWN, _LOST_TIME = 1.25, 8
+_THINNEST = 8
 # Below these, transposing an int8 operand costs as much as the slow kernel loses.
 _THINNEST_INT8, _FEWEST_INT8_PRODUCTS = 8, 2**24
 
@@ -35,8 +36,10 @@ def layout_and_alignment(spec: GemmSpec, env: Environment) -> Results:
         return
     if faults := misalignments(spec):
         slow, fast = gemm_time(spec, min(fault.aligned_bytes for fault in faults)), gemm_time(spec)
-        # A matrix times a vector is bound by memory, and has kernels of its own.
-        matters = min(spec.m, spec.n) > 1 and slow > max(_SLOWDOWN * fast, fast + _LOST_TIME)
+        # A very thin GEMM is bound by memory, and padding would only add to that.
+        matters = min(spec.m, spec.n, spec.k) >= _THINNEST and slow > max(
+            _SLOWDOWN * fast, fast + _LOST_TIME
+        )
         # An extent explains the leading dimension that follows from it.
         named = [fault for fault in faults if fault.field in "mnk"] or faults
         worst = {fault.field: fault for fault in named}.values()

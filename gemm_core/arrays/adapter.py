@@ -8,8 +8,9 @@ from gemm_core.errors import OperandError
 from gemm_core.protocols import Gpu, Memory
 from gemm_core.steps import Buffer, Region, packed_strides
 
-# What identifies a repeat of a call, then the addresses of a, b and out (0 if there is no out).
-Glance = tuple[Hashable, int, int, int]
+# What identifies a repeat of a call; the addresses of a, b and out (0 if there is no out); and
+# those of the bias and the scales, if there are any.
+Glance = tuple[Hashable, int, int, int, tuple[int, ...]]
 
 
 class Adapter:
@@ -45,8 +46,8 @@ class Adapter:
     def current_stream(self, device: int) -> int:
         return 0
 
-    def written(self, array: Any) -> None:
-        """Tell the owner that `array` has been written through its address."""
+    def written(self, arrays: tuple[Any]) -> None:
+        """Tell the owner that these have been written through their addresses."""
 
 
 class Operand(NamedTuple):

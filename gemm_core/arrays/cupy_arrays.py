@@ -28,7 +28,7 @@ def _glance(a: Any, b: Any, out: Any) -> Glance | None:
         right.device_id,
     )
     if out is None:
-        return key, left.ptr, right.ptr, 0
+        return key, left.ptr, right.ptr, 0, ()
     if type(out) is not cupy.ndarray:
         return None
     result = out.data
@@ -37,6 +37,7 @@ def _glance(a: Any, b: Any, out: Any) -> Glance | None:
         left.ptr,
         right.ptr,
         result.ptr,
+        (),
     )
 
 

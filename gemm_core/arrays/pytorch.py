@@ -1,5 +1,6 @@
 """PyTorch tensors. This module is imported only once the caller has passed one."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def _glance(a: Any, b: Any, out: Any) -> Glance | None:
             return None
         if out is None:
             key = (a.shape, a.stride(), a.dtype, a.device, b.shape, b.stride(), b.dtype, b.device)
-            return key, a.data_ptr(), b.data_ptr(), 0
+            return key, a.data_ptr(), b.data_ptr(), 0, ()
         if type(out) not in _PLAIN or out.requires_grad or out.is_neg():
             return None
         return (
@@ -42,7 +43,7 @@ def _glance(a: Any, b: Any, out: Any) -> Glance | None:
                 b.shape, b.stride(), b.dtype, b.device,
                 out.shape, out.stride(), out.dtype, out.device,
             ),
-            a.data_ptr(), b.data_ptr(), out.data_ptr(),
+            a.data_ptr(), b.data_ptr(), out.data_ptr(), (),
         )  # fmt: skip
     except RuntimeError:  # Sparse, nested or wrapped: `read` explains.
         return None
@@ -53,14 +54,12 @@ class TorchAdapter(Adapter):
 
     def __init__(self) -> None:
         self.glance = _glance
-        # The public ways to do these two take several microseconds each.
+        # The public ways to do these two take a large part of a small call.
         if hasattr(torch._C, "_cuda_getCurrentRawStream"):
             self.current_stream = torch._C._cuda_getCurrentRawStream  # type: ignore[method-assign]
-        try:
+        with suppress(AttributeError, TypeError):
             torch._C._increment_version(())
-            self._increment_versions = torch._C._increment_version
-        except (AttributeError, TypeError):
-            self._increment_versions = lambda one: torch.autograd.graph.increment_version(*one)
+            self.written = torch._C._increment_version  # type: ignore[method-assign]
 
     def read(self, array: Any, buffer: Buffer) -> Operand:
         name, device = name_of(buffer), array.device
@@ -116,9 +115,9 @@ class TorchAdapter(Adapter):
     def current_stream(self, device: int) -> int:
         return int(torch.cuda.current_stream(device).cuda_stream)
 
-    def written(self, array: Any) -> None:
+    def written(self, arrays: tuple[Any]) -> None:
         # So that autograd notices if it had saved the old values.
-        self._increment_versions((array,))
+        torch.autograd.graph.increment_version(*arrays)
 
 
 TORCH = TorchAdapter()

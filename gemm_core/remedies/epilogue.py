@@ -2,13 +2,13 @@
 
 from gemm_core.dtypes import FIRST_WRAPPING_K
 from gemm_core.remedies.recipe import Recipe, Situation
-from gemm_core.spec import GemmSpec, has_epilogue
+from gemm_core.spec import GemmSpec, derive, has_epilogue
 
 
 def without_epilogue(spec: GemmSpec) -> GemmSpec:
     if not has_epilogue(spec):
         return spec
-    return spec.model_copy(update={"bias": False, "activation": None, "scaling": None})
+    return derive(spec, bias=False, activation=None, scaling=None)
 
 
 def dequantize(situation: Situation) -> Recipe | None:

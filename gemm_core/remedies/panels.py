@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from itertools import product
 from math import gcd
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gemm_core.dtypes import DTYPES, sum_dtype
 from gemm_core.remedies.recipe import Recipe
 from gemm_core.remedies.split import SplitScratch
-from gemm_core.spec import GemmSpec, has_epilogue
+from gemm_core.spec import GemmSpec, derive, has_epilogue
 from gemm_core.steps import Arena, Copy, CopyPair, Epilogue, Multiply, Region, Step, round_up
 
 _SMALLEST_BLOCK = 16
@@ -172,31 +172,30 @@ class Panels:
         a, b, out = layout.a or recipe.a, layout.b or recipe.b, layout.out or recipe.out
         trans_a, trans_b = recipe.copy_a or spec.trans_a, recipe.copy_b or spec.trans_b
         fused = not layout.epilogue
-        fields: dict[str, Any] = {
-            "m": m,
-            "n": n,
-            "k": 3 * k if recipe.split else k,
-            "batch": batch,
-            "dtype": a.dtype,
-            "b_dtype": b.dtype,
-            "out_dtype": out.dtype,
-            "compute": recipe.compute or spec.compute,
-            "trans_a": trans_a,
-            "trans_b": trans_b,
-            "lda": a.strides[1 if trans_a == "N" else 2],
-            "ldb": b.strides[1 if trans_b == "N" else 2],
-            "ldc": out.strides[1],
-            "stride_a": a.strides[0],
-            "stride_b": b.strides[0],
-            "stride_c": out.strides[0],
-            "alignment": self._alignment,
-            "accumulate": layout.block.k < spec.k or (fused and spec.accumulate),
-            "bias": fused and spec.bias,
-            "activation": spec.activation if fused else None,
-            "scaling": spec.scaling if fused else None,
-            "algo": spec.algo,
-        }
-        return GemmSpec(**fields)
+        return derive(
+            spec,
+            m=m,
+            n=n,
+            k=3 * k if recipe.split else k,
+            batch=batch,
+            dtype=a.dtype,
+            b_dtype=b.dtype,
+            out_dtype=out.dtype,
+            compute=recipe.compute or spec.compute,
+            trans_a=trans_a,
+            trans_b=trans_b,
+            lda=a.strides[1 if trans_a == "N" else 2],
+            ldb=b.strides[1 if trans_b == "N" else 2],
+            ldc=out.strides[1],
+            stride_a=a.strides[0],
+            stride_b=b.strides[0],
+            stride_c=out.strides[0],
+            alignment=self._alignment,
+            accumulate=layout.block.k < spec.k or (fused and spec.accumulate),
+            bias=fused and spec.bias,
+            activation=spec.activation if fused else None,
+            scaling=spec.scaling if fused else None,
+        )
 
     def _pieces(self, axis: int) -> Iterator[tuple[int, int]]:
         extent, size = self._whole[axis], self._layout.block[axis]

@@ -12,7 +12,7 @@ from gemm_core.alignment import ALIGNMENT
 from gemm_core.costs import gemm_time
 from gemm_core.dtypes import DTYPES
 from gemm_core.remedies.recipe import Recipe
-from gemm_core.spec import GemmSpec, has_epilogue
+from gemm_core.spec import GemmSpec, derive, has_epilogue
 from gemm_core.steps import Multiply, Step
 
 _NARROWEST = 256
@@ -42,9 +42,9 @@ class Peeled:
         width = (spec.n - (period - 1) * shift) // multiple * multiple
 
         def classes(first: int, count: int, rows: int) -> Multiply:
-            part = spec.replace(
-                m=rows, n=width, batch=count, alignment=ALIGNMENT,
-                lda=period * spec.lda, ldb=spec.ldb, ldc=period * spec.ldc,
+            part = derive(
+                spec, m=rows, n=width, batch=count, alignment=ALIGNMENT,
+                lda=period * spec.lda, ldc=period * spec.ldc,
                 stride_a=spec.lda, stride_b=shift * spec.ldb, stride_c=spec.ldc + shift,
             )  # fmt: skip
             return Multiply(
@@ -59,9 +59,9 @@ class Peeled:
         if longer:
             self._multiplies.append(classes(0, longer, rows + 1))
         if width < spec.n:
-            edges = spec.replace(
-                n=spec.n - width, batch=2, alignment=ALIGNMENT,
-                ldc=spec.ldc, stride_a=0, stride_b=width * spec.ldb, stride_c=width,
+            edges = derive(
+                spec, n=spec.n - width, batch=2, alignment=ALIGNMENT,
+                stride_a=0, stride_b=width * spec.ldb, stride_c=width,
             )  # fmt: skip
             self._multiplies.append(Multiply(edges, recipe.a, recipe.b, recipe.out))
         self._size = size

@@ -8,6 +8,7 @@ from gemm_core.spec import has_epilogue
 
 # Padding an extent means copying the two matrices that have it.
 _SHARED_BY = {"m": ("a", "out"), "n": ("b", "out"), "k": ("a", "b")}
+_SHORTEST_PEELING = 12  # microseconds
 
 
 def realign(situation: Situation) -> Recipe | None:
@@ -15,23 +16,33 @@ def realign(situation: Situation) -> Recipe | None:
     if severity is None or (severity != "error" and effort == "direct"):
         return None
     recipe, spec = situation.recipe, situation.multiply
+    if recipe.peel:
+        return None
+    if severity == "error":
+        return _pad(
+            recipe, [fault for each in situation.multiplies for fault in misalignments(each)]
+        )
     faults = misalignments(spec)
     padded = _pad(recipe, faults)
-    if severity == "error" or effort == "pad":
+    if effort == "pad":
         return padded
 
-    times = {padded: gemm_time(spec) + _added_copy_time(situation, padded)}
-    if all(fault.matrix == "out" for fault in faults) and can_peel(recipe):
+    aligned = gemm_time(spec)
+    padded_time = aligned + _added_copy_time(situation, padded)
+    best, best_time = padded, padded_time
+    # Peeling saves the copy of out, but its edges take at least as long as a launch or two.
+    promising = effort == "peel" or padded_time - aligned > _SHORTEST_PEELING
+    if promising and all(fault.matrix == "out" for fault in faults) and can_peel(recipe):
         peeled = Peeled(recipe)
-        # Peeling multiplies the leading dimensions, which can break a limit of its own.
+        # It multiplies the leading dimensions, which can break a limit of its own.
         findings = [finding for each in peeled.specs for finding in situation.check(each)]
         if all(finding.severity != "error" for finding in findings):
             if effort == "peel":
                 return recipe._replace(peel=True)
-            times[recipe._replace(peel=True)] = peeled.time()
-    best = min(times, key=times.__getitem__)
+            if (peeled_time := peeled.time()) < padded_time:
+                best, best_time = recipe._replace(peel=True), peeled_time
     direct = gemm_time(spec, min(fault.aligned_bytes for fault in faults))
-    return best if direct > times[best] * margin(situation.env) else None
+    return best if direct > best_time * margin(situation.env) else None
 
 
 def _pad(recipe: Recipe, faults: list[Misalignment]) -> Recipe:

@@ -79,10 +79,10 @@ def plain_recipe(spec: GemmSpec, views: Views, scratch_limit: int) -> Recipe:
 
 
 class Situation(NamedTuple):
-    """Where planning stands: the recipe so far, and its largest multiply with its findings."""
+    """Where planning stands: the recipe so far, its multiplies, and their findings."""
 
     recipe: Recipe
-    multiply: GemmSpec
+    multiplies: tuple[GemmSpec, ...]
     findings: list[Finding]
     env: Environment
     effort: Effort
@@ -90,6 +90,11 @@ class Situation(NamedTuple):
     check: Callable[[GemmSpec], list[Finding]]
     # For each backend that may be used, the codes of its objections to a spec; lazily.
     obstacles: Callable[[GemmSpec], Iterator[set[str]]]
+
+    @property
+    def multiply(self) -> GemmSpec:
+        """The largest."""
+        return self.multiplies[0]
 
     def severity(self, code_or_bug: str) -> str | None:
         found = {each.severity for each in self.findings if code_or_bug in (each.code, each.bug)}

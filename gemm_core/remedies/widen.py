@@ -2,6 +2,7 @@
 
 from gemm_core.dtypes import FP8, PRODUCTS
 from gemm_core.remedies.recipe import Recipe, Situation
+from gemm_core.spec import derive
 
 
 def widen(situation: Situation) -> Recipe | None:
@@ -25,8 +26,8 @@ def widen(situation: Situation) -> Recipe | None:
     for dtype in candidates:
         compute, sums = ("fp64", "float64") if dtype == "float64" else ("fp32", "float32")
         keeps_out = spec.out_dtype in PRODUCTS[dtype]
-        trial = spec.replace(
-            dtype=dtype, b_dtype=dtype, out_dtype=spec.out_dtype if keeps_out else sums,
+        trial = derive(
+            spec, dtype=dtype, b_dtype=dtype, out_dtype=spec.out_dtype if keeps_out else sums,
             compute=compute, scaling=None,
         )  # fmt: skip
         if not any(finding.code == "dtype-unsupported" for finding in situation.check(trial)):

@@ -22,6 +22,18 @@ def test_partial_sums_are_not_kept_in_float16(torch, backend, remedies):
     assert not gemm(a, b, backend=backend, remedies=remedies, ignore=["misaligned"]).any()
 
 
+def test_cublas_rounds_before_it_adds(torch, randn):
+    """On Hopper, beta = 1 adds c to a product that is already 16 bits wide."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("seen on Hopper")
+    a, b = (torch.randint(-30, 31, (256, 256), device="cuda").bfloat16() for _ in range(2))
+    c, product = 1000 * randn(256, 256, dtype=torch.bfloat16), a.double() @ b.double()
+    once, twice = (product + c).bfloat16(), (product.bfloat16().double() + c).bfloat16()
+    result = gemm(a, b, c=c, backend="gemm_ex")
+    assert not torch.equal(once, twice)
+    assert torch.equal(result, twice)
+
+
 def test_split_is_as_accurate_as_float32(torch, randn, error):
     a, b = randn(2048, 8192, dtype=torch.float32), randn(8192, 2048, dtype=torch.float32)
     assert plan_for(a, b, compute="fp32_split").remedies == ("split",)

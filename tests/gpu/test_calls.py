@@ -56,6 +56,24 @@ def test_a_repeat_with_other_flags_or_alignment(torch, randn, error):
         torch.testing.assert_close(gemm(left, x), left @ x, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("backend", ["lt", "gemm_ex"])
+def test_a_repeat_with_a_bias(torch, randn, error, backend):
+    a, b, out, biases = randn(64, 64), randn(64, 64), randn(64, 64), randn(400)
+    for start in (0, 64, 128, 129, 256):
+        bias = biases[start : start + 64]
+        assert error(gemm(a, b, out=out, bias=bias, backend=backend).double() - bias, a, b) < 6e-4
+    with pytest.raises(OperandError, match="overlaps bias"):
+        gemm(a, b, out=out, bias=out[8], backend=backend)
+
+
+def test_a_repeat_with_scales(torch, randn, error):
+    a, b = (randn(64, 64).to(torch.float8_e4m3fn) for _ in range(2))
+    for value in (0.5, 2.0, 0.25, 3.0):
+        scale = torch.tensor(value, device="cuda")
+        result = gemm(a, b.T, a_scale=scale, b_scale=scale + 1, out_dtype="float32")
+        assert error(result / (value * (value + 1)), a, b.T) < 5e-4
+
+
 def test_the_direct_call_runs_when_scratch_cannot_be_had(torch, randn, error):
     a, b, out = randn(4095, 4095), randn(4095, 4095), randn(4095, 4095)
     assert plan_for(a, b).scratch_bytes > 2**26

@@ -35,6 +35,11 @@ def assert_product(
     result, k, dtype = np.asarray(result), a.shape[-1], a.dtype.name
     a, b = wide(a) * a_scale, wide(b) * b_scale
     expected, size = alpha * (a @ b), abs(alpha) * (abs(a) @ abs(b))
+    # cuBLAS may round to the result's type before it adds c (if beta is 1) or a bias, as
+    # test_cublas_rounds_before_it_adds shows.
+    rounded_early = abs(expected) * (beta == 1)
+    if bias is not None:
+        rounded_early = rounded_early + abs(expected + (beta * wide(c) if beta else 0))
     for addend in (beta * wide(c) if beta else 0, 0 if bias is None else wide(bias)):
         expected, size = expected + addend, size + abs(addend)
     if activation == "relu":
@@ -49,7 +54,9 @@ def assert_product(
     coarse = 2**-10 if compute == "tf32" or "float8" in dtype else 0
     if activation == "gelu_tanh" and out != "float64":
         coarse += 2**-11
-    allowed = ROUNDING[out] * abs(expected) + ((k**0.5 + 8) * sums + coarse) * size
+    allowed = (
+        ROUNDING[out] * (abs(expected) + rounded_early) + ((k**0.5 + 8) * sums + coarse) * size
+    )
     allowed = allowed + 2**-24 * (out == "float16")
     assert result.shape == np.shape(expected)
     wrong = ~(abs(wide(result) - expected) <= allowed)
