@@ -8,7 +8,6 @@ from gemm_core.steps import round_up
 from gemm_core.tables import table
 
 _TILE = 64  # cuBLAS computes whole tiles, however few of their rows are wanted.
-_RAMP = 1024
 
 
 def matrix_bytes(spec: GemmSpec) -> dict[str, int]:
@@ -28,7 +27,7 @@ def gemm_time(spec: GemmSpec, aligned_bytes: int = ALIGNMENT) -> float:
     row = costs["gemm"][str(aligned_bytes)]
     operations = 2 * spec.batch * round_up(spec.m, _TILE) * round_up(spec.n, _TILE) * spec.k
     moving = sum(matrix_bytes(spec).values()) / row["bandwidth"]
-    latency = row["start"] + row["ramp"] * min(spec.k, _RAMP) / _RAMP
+    latency = row["start"] + row["ramp"] * min(spec.k / row["ramp_k"], 1)
     return float(latency + (operations / rate + moving) / 1e6)
 
 

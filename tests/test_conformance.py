@@ -33,6 +33,11 @@ def test_on_the_standin(standin, backend, kind):
             "9.0.0",
             ("*_64", "cublasLt*", "cublasSetWorkspace_v2", "cublasGemmStridedBatchedEx"),
         ),
+        (
+            "P100",
+            "9.0.0",
+            ("*_64", "cublasLt*", "cublasSetWorkspace_v2", "cublasGemmStridedBatchedEx"),
+        ),
         ("P100", "9.2.0", ("*_64", "cublasLt*", "cublasSetWorkspace_v2")),
         ("V100", "10.2.2", ("*_64", "cublasSetWorkspace_v2")),
         ("T4", "11.11.3", ("*_64",)),

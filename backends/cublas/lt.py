@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ctypes import byref, c_size_t, c_void_p
 from functools import lru_cache
 
+from gemm_core.alignment import misalignments
 from gemm_core.backends.cublas.backend import CublasBackend, as_pointer, lacks
 from gemm_core.backends.cublas.handles import Session, session_for
 from gemm_core.backends.cublas.library import failure
@@ -32,6 +33,8 @@ _LARGEST = (
 )
 _VARIANTS = 8
 _SMALLEST_ROUNDED = 32
+# About ten microseconds of an H100: less than the host takes to queue a call.
+_SHORT_PRODUCTS = 2**32
 
 
 def _column_major(spec: GemmSpec) -> GemmSpec:
@@ -43,15 +46,24 @@ def _heuristic(session: Session, call: GemmSpec, most: int) -> list[Algorithm]:
     return Matmul(session, call).algorithms(most)
 
 
-def _algorithms(session: Session, call: GemmSpec, most: int) -> list[Algorithm]:
-    """Asking takes longer than all the rest of a first call, so neighbouring sizes share an answer.
+def _default_algorithm(session: Session, call: GemmSpec) -> Algorithm:
+    """Asking takes ten times as long as a short GEMM, so those share answers with their neighbours.
 
     The size that changes from call to call is n (tokens, in a model). Where no matrix is
     contiguous along it, rounding it up to 8 changes neither an alignment nor a number of tiles.
+    The answer for the exact size is as often worse as better, but a long GEMM is given it anyway,
+    so that it always runs as cuBLAS itself would run it.
     """
-    if call.n > _SMALLEST_ROUNDED and call.n % 8 and call.trans_b == "N" and call.batch == 1:
+    if (
+        call.n > _SMALLEST_ROUNDED
+        and call.n % 8
+        and (call.trans_b, call.batch) == ("N", 1)
+        and call.dtype in HALVES
+        and call.m * call.n * call.k <= _SHORT_PRODUCTS
+        and not misalignments(call)
+    ):
         call = derive(call, n=round_up(call.n, 8))
-    return _heuristic(session, call, most)
+    return _heuristic(session, call, 1)[0]
 
 
 class Lt(CublasBackend):
@@ -74,17 +86,15 @@ class Lt(CublasBackend):
             yield error("bad-argument", f"it cannot fuse {reason}")
 
     def variants(self, spec: GemmSpec, env: Environment) -> int:
-        """How many algorithms tuning can choose from."""
-        return len(_algorithms(session_for(env), _column_major(spec), _VARIANTS))
+        """Tuning chooses among the default, which is variant 0, and cuBLASLt's suggestions."""
+        return 1 + len(_heuristic(session_for(env), _column_major(spec), _VARIANTS))
 
     def prepare(self, spec: GemmSpec, env: Environment, variant: int = 0) -> Launcher:
         session, swapped = session_for(env), spec.layout == "row"
         call = _column_major(spec)
-        matmul, algorithms = (
-            Matmul(session, call),
-            _algorithms(session, call, _VARIANTS if variant else 1),
-        )
-        algorithm = algorithms[variant if variant < len(algorithms) else 0]
+        matmul = Matmul(session, call)
+        tuned = _heuristic(session, call, _VARIANTS)[variant - 1 : variant] if variant else []
+        algorithm = tuned[0] if tuned else _default_algorithm(session, call)
 
         function, scalars = (
             session.library.untyped("cublasLtMatmul"),

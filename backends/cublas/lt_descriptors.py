@@ -11,6 +11,7 @@ from gemm_core.backends.cublas.library import Library, failure
 from gemm_core.backends.cublas.scalars import scale_dtype
 from gemm_core.backends.cublas.signatures import COMPUTE_TYPES, NOT_SUPPORTED, OPERATIONS
 from gemm_core.dtypes import DTYPES, HALVES
+from gemm_core.errors import CublasError
 from gemm_core.spec import GemmSpec
 
 # Attributes and values, from cublasLt.h.
@@ -18,7 +19,8 @@ _TRANSA, _TRANSB, _EPILOGUE, _A_SCALE_MODE, _B_SCALE_MODE = 3, 4, 7, 31, 32
 BIAS_POINTER, A_SCALE_POINTER, B_SCALE_POINTER = 8, 17, 18
 _BATCH_COUNT, _BATCH_OFFSET = 5, 6
 _MAX_WORKSPACE, _REDUCTION_MASK, _MIN_ALIGNMENTS = 1, 3, (5, 6, 7, 8)
-_REDUCE_IN_COMPUTE_TYPE, _REDUCE_ANY_WAY = 2, 7
+_REDUCTION_SCHEME = 3
+_NO_REDUCTION, _REDUCE_IN_COMPUTE_TYPE, _REDUCE_ANY_WAY = 0, 2, 7
 _OUTER_VECTOR = 3
 _ACTIVATIONS = {None: 0, "relu": 2, "gelu_tanh": 32}
 _BIAS = 4
@@ -128,20 +130,41 @@ class Matmul:
         ]
 
     def algorithms(self, most: int) -> list[Algorithm]:
-        """The best first."""
-        session, call = self._session, self._call
-        # The other schemes keep split-k sums in the result's type.
-        narrow = call.out_dtype in HALVES and call.compute != "fp16"
-        reductions = _REDUCE_IN_COMPUTE_TYPE if narrow else _REDUCE_ANY_WAY
-        alignment = min(max(call.alignment, DTYPES[call.dtype].size), 256)
-        preference = _preference(session, alignment, reductions)
+        """The best first, and one at least."""
+        call = self._call
+        found = self._suggestions(most, _REDUCE_ANY_WAY)
+        if call.out_dtype in HALVES and call.compute != "fp16":
+            # Asking for wide sums alone changes the ranking, often for the worse.
+            found = [each for each in found if self._widen_sums(each)]
+            found = found or self._suggestions(most, _REDUCE_IN_COMPUTE_TYPE)
+        if not found:
+            raise failure("cublasLtMatmulAlgoGetHeuristic", NOT_SUPPORTED, call)
+        return found
+
+    def _ask(self, routine: str, *arguments: Any) -> None:
+        descriptors = (self.operation, self.a, self.b, self.out, self.out)
+        handle, pointers = self._session.lt_handle(), [each.pointer for each in descriptors]
+        self._session.library.call(routine, handle, *pointers, *arguments, spec=self._call)
+
+    def _suggestions(self, most: int, reductions: int) -> list[Algorithm]:
+        alignment = min(max(self._call.alignment, DTYPES[self._call.dtype].size), 256)
+        preference = _preference(self._session, alignment, reductions)
         found, count = (Algorithm * most)(), c_int32()
-        descriptors = (self.operation, self.a, self.b, self.out, self.out, preference)
-        routine = "cublasLtMatmulAlgoGetHeuristic"
-        session.library.call(
-            routine, session.lt_handle(), *[each.pointer for each in descriptors],
-            most, found, byref(count), spec=call,
-        )  # fmt: skip
-        if not count.value:
-            raise failure(routine, NOT_SUPPORTED, call)
+        self._ask("cublasLtMatmulAlgoGetHeuristic", preference.pointer, most, found, byref(count))
         return list(found[: count.value])
+
+    def _widen_sums(self, algorithm: Algorithm) -> bool:
+        """Have it keep split-k sums in the compute type, if it can."""
+        library, scheme = self._session.library, c_uint32()
+        attribute = (byref(algorithm), _REDUCTION_SCHEME, byref(scheme), ctypes.sizeof(scheme))
+        library.call("cublasLtMatmulAlgoConfigGetAttribute", *attribute, byref(c_size_t()))
+        if scheme.value in (_NO_REDUCTION, _REDUCE_IN_COMPUTE_TYPE):
+            return True
+        scheme.value, checked = _REDUCE_IN_COMPUTE_TYPE, Algorithm()
+        try:
+            library.call("cublasLtMatmulAlgoConfigSetAttribute", *attribute)
+            self._ask("cublasLtMatmulAlgoCheck", byref(algorithm), byref(checked))
+        except CublasError:
+            return False
+        algorithm.workspace_bytes = checked.workspace_bytes
+        return bool(checked.workspace_bytes <= self._session.workspace_bytes)

@@ -75,5 +75,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cublasLtMatmulPreferenceSetAttribute": _ATTRIBUTE,
     "cublasLtMatmulPreferenceDestroy": (_P,),
     "cublasLtMatmulAlgoGetHeuristic": (*[_P] * 7, c_int, _P, _P),
+    "cublasLtMatmulAlgoConfigGetAttribute": (*_ATTRIBUTE, _P),
+    "cublasLtMatmulAlgoConfigSetAttribute": _ATTRIBUTE,
+    "cublasLtMatmulAlgoCheck": (_P,) * 8,
     "cublasLtMatmul": (*[_P] * 14, c_size_t, _P),
 }

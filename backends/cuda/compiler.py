@@ -4,7 +4,7 @@ import importlib
 import threading
 from array import array
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any
 
@@ -38,7 +38,9 @@ def _text(getter: str, program: Any) -> bytes:
     return content
 
 
-def compile_kernel(source: str, instance: str, architecture: int) -> tuple[bytes, bytes]:
+def compile_kernel(
+    source: str, instance: str, architecture: int, overlapped: bool
+) -> tuple[bytes, bytes]:
     """The code and the symbol of `instance`, such as "convert<float, double, 2>", from a file."""
     folder = files("gemm_core.backends.cuda") / "kernels"
     text = (folder / "common.cuh").read_bytes() + (folder / f"{source}.cu").read_bytes()
@@ -50,6 +52,7 @@ def compile_kernel(source: str, instance: str, architecture: int) -> tuple[bytes
         b"--std=c++17",
         f"--gpu-architecture={'sm' if native else 'compute'}_{nearest}".encode(),
     ]
+    options += [b"-DOVERLAPPED_LAUNCH"] * overlapped
     program = _nvrtc("nvrtcCreateProgram", text, f"{source}.cu".encode(), 0, [], [])
     try:
         _nvrtc("nvrtcAddNameExpression", program, instance.encode())
@@ -62,23 +65,41 @@ def compile_kernel(source: str, instance: str, architecture: int) -> tuple[bytes
         _nvrtc("nvrtcDestroyProgram", program)
 
 
+@lru_cache(maxsize=1024)
+def _overlapped_config(blocks: int, stream: int) -> Any:
+    """For a programmatic dependent launch."""
+    attribute, config = api().CUlaunchAttribute(), api().CUlaunchConfig()
+    attribute.id = api().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = THREADS, 1, 1
+    config.hStream, config.attrs, config.numAttrs = stream, [attribute], 1
+    return config
+
+
 @cache
 def kernel(index: int, source: str, instance: str) -> Launch:
     """GPU `index` must be current. Every kernel takes one struct of 64-bit fields."""
     major, minor = identify(index)[1]
+    # Graphs can hold such launches from CUDA 12.3.
+    overlapped = major >= 9 and call("cuDriverGetVersion") >= 12030
     with _lock, outside_capture():
-        code, symbol = compile_kernel(source, instance, 10 * major + minor)
+        code, symbol = compile_kernel(source, instance, 10 * major + minor, overlapped)
         function = call("cuModuleGetFunction", call("cuModuleLoadData", code), symbol)
-    launch_kernel = api().cuLaunchKernel
+    driver = api()
 
     def launch(blocks: int, words: Sequence[int], stream: int) -> None:
         # The driver wants an array of pointers to arguments. Ours is the first word, and points
         # at the second.
         packed = array("q", (0, *words))
-        packed[0] = packed.buffer_info()[0] + 8
-        (status,) = launch_kernel(
-            function, blocks, 1, 1, THREADS, 1, 1, 0, stream, packed[0] - 8, 0
-        )
+        pointers = packed.buffer_info()[0]
+        packed[0] = pointers + 8
+        if overlapped:
+            config = _overlapped_config(blocks, stream)
+            (status,) = driver.cuLaunchKernelEx(config, function, pointers, 0)
+        else:
+            grid = (blocks, 1, 1, THREADS, 1, 1)
+            (status,) = driver.cuLaunchKernel(function, *grid, 0, stream, pointers, 0)
         if status:
             raise fail(f"cuLaunchKernel({instance})", status)
 

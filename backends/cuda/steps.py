@@ -24,7 +24,7 @@ from gemm_core.steps import (
 )
 
 _ACTIVATIONS = {None: 0, "relu": 1, "gelu_tanh": 2}
-_PER_THREAD = 4  # As in common.cuh.
+_PER_THREAD = 8  # As in common.cuh.
 _RUN = 32  # As in split.cu.
 
 

@@ -3,6 +3,7 @@
 from gemm_core.dtypes import INT32_MAX
 from gemm_core.remedies.epilogue import without_epilogue
 from gemm_core.remedies.recipe import Recipe, Situation
+from gemm_core.spec import derive
 
 # CUDA 9.0 goes wrong above 2^21, and many cuBLASLt kernels stop at a batch of 65,535.
 _LARGEST = (2**15, 2**21, 2**21, 2**21)
@@ -14,11 +15,15 @@ def tile(situation: Situation) -> Recipe | None:
     recipe, spec = situation.recipe, situation.multiply
     if recipe.peel:
         return None
-    too_large = False
-    for codes in situation.obstacles(without_epilogue(spec)):
-        too_large = bool(codes) and (too_large or codes == {"int32-overflow"})
-        if not codes:
-            break
+    plain = without_epilogue(spec)
+    obstacles = [] if situation.supported(plain) else list(situation.obstacles(plain))
+    too_large = {"int32-overflow"} in obstacles
+    # CUDA 9.0 has no batched GemmEx.
+    one_by_one = (
+        spec.batch > 1
+        and {"toolkit-too-old"} in obstacles
+        and situation.supported(derive(plain, batch=1, m=1, n=1, k=1))
+    )
 
     # Cutting never shrinks a leading dimension, so those that are too long need a copy.
     if situation.severity("K51") == "error":
@@ -26,7 +31,7 @@ def tile(situation: Situation) -> Recipe | None:
     else:
         distant = [each.name for each in spec.stored() if too_large and each.ld > INT32_MAX]
     cut = too_large or spec.k > LONGEST_K or situation.severity("cuda90-shape-bug") == "error"
-    if not (cut or distant):
+    if not (cut or distant or one_by_one):
         return None
     batch, m, n, k = map(min, _LARGEST, recipe.largest or _LARGEST)
-    return recipe.copying(*distant)._replace(largest=(batch, m, n, k))
+    return recipe.copying(*distant)._replace(largest=(1 if one_by_one else batch, m, n, k))

@@ -30,8 +30,9 @@ def test_padding(dtype, limit):
         m, n, k = 2 * rng.integers(1, 150, 3) + 1
         spec = GemmSpec(
             m=m, n=n, k=k, dtype=dtype, batch=pick(rng, 1, 3), layout=pick(rng, "row", "col"),
-            trans_a=pick(rng, "N", "T"), trans_b=pick(rng, "N", "T"), accumulate=pick(rng, True, False),
-            alignment=pick(rng, 16, 8), bias=pick(rng, True, False, False),
+            trans_a=pick(rng, "N", "T"), trans_b=pick(rng, "N", "T"),
+            accumulate=pick(rng, True, False), alignment=pick(rng, 16, 8),
+            bias=pick(rng, True, False, False),
         )  # fmt: skip
         verify(spec, ["realign"], "pad")
 
@@ -67,6 +68,18 @@ def test_splitting(trans):
 def test_widening_as_on_an_older_gpu(dtype, cc):
     spec = GemmSpec(m=65, n=33, k=130, batch=2, dtype=dtype, accumulate=True)
     verify(spec, ["widen"], cc=cc, gpu=None, cuda=None)
+
+
+def test_neighbouring_sizes_can_share_an_algorithm():
+    rng = np.random.default_rng(2)
+    for _ in range(150):
+        n, k = (8 * int(2 ** rng.uniform(0, top)) for top in (7, 10))
+        spec = GemmSpec(
+            m=int(2 ** rng.uniform(5, 9)) | 1, n=n, k=k, dtype=pick(rng, "fp16", "bf16"),
+            trans_b=pick(rng, "N", "T"), bias=pick(rng, True, False),
+            out_dtype=pick(rng, None, "fp32"), activation=pick(rng, None, "relu"),
+        )  # fmt: skip
+        assert verify(spec, []).backend == "lt"
 
 
 def test_cublas_takes_all_the_int8_that_we_pass():

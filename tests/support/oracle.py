@@ -37,10 +37,10 @@ def assert_product(
     expected, size = alpha * (a @ b), abs(alpha) * (abs(a) @ abs(b))
     # cuBLAS may round to the result's type before it adds c (if beta is 1) or a bias, as
     # test_cublas_rounds_before_it_adds shows.
-    rounded_early = abs(expected) * (beta == 1)
-    if bias is not None:
-        rounded_early = rounded_early + abs(expected + (beta * wide(c) if beta else 0))
-    for addend in (beta * wide(c) if beta else 0, 0 if bias is None else wide(bias)):
+    addends = beta * wide(c) if beta else 0, 0 if bias is None else wide(bias)
+    rounded_early = abs(expected + addends[1]) * (beta == 1)
+    rounded_early += abs(expected + addends[0]) * (bias is not None)
+    for addend in addends:
         expected, size = expected + addend, size + abs(addend)
     if activation == "relu":
         expected = np.maximum(expected, 0)

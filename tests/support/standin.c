@@ -170,14 +170,30 @@ int cublasLtMatmulAlgoGetHeuristic(Handle *h, Table *op, Table *a, Table *b, Tab
     for (*count = 0; *count < most && *count < 2; ++*count) {
         results[*count][0] = *count;
         results[*count][1] = preference->at[5] ? preference->at[5] : 256;
+        results[*count][2 + 3] = preference->at[3] & 4 ? 4 : 2; /* Sums in the result's type, if it may. */
     }
+    return 0;
+}
+int cublasLtMatmulAlgoConfigGetAttribute(i64 *algo, int attribute, void *value, size_t size, size_t *written) {
+    ENTER(__func__);
+    memcpy(value, algo + 2 + attribute % 6, *written = size);
+    return 0;
+}
+int cublasLtMatmulAlgoConfigSetAttribute(i64 *algo, int attribute, const void *value, size_t size) {
+    ENTER(__func__);
+    memcpy(algo + 2 + attribute % 6, value, size);
+    return 0;
+}
+int cublasLtMatmulAlgoCheck(Handle *h, Table *op, Table *a, Table *b, Table *c, Table *d, i64 *algo, i64 *result) {
+    ENTER(__func__);
+    result[8] = 1024; /* The workspace that it needs. */
     return 0;
 }
 
 int cublasLtMatmul(Handle *h, Table *op, void *alpha, void *A, Table *a, void *B, Table *b, void *beta, void *C, Table *c,
                    void *D, Table *d, i64 *algo, void *workspace, size_t size, void *stream) {
     if (((i64)A | (i64)B | (i64)D) % algo[1] || scale_type(op->at[FIRST], a->at[FIRST]) != op->at[FIRST + 1]) return NOT_SUPPORTED;
-    Handle state = {stream, workspace, 0};
+    Handle state = {stream, workspace, algo[2 + 3]}; /* `math` reports the reduction scheme. */
     Extras extras = {op->at[7], op->at[31] == 3, (void *)op->at[8], (float *)op->at[17], (float *)op->at[18]};
 #define MATRIX(data, t, op) (Matrix){data, t->at[FIRST], op, t->at[FIRST + 3], t->at[6]}
     return multiply(__func__, &state, d->at[FIRST + 1], d->at[FIRST + 2], a->at[FIRST + (op->at[3] ? 1 : 2)],

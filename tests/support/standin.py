@@ -108,13 +108,17 @@ class StandIn:
         self.number("skip_arithmetic").value = 0
         library.load.cache_clear()
         self._patch.setenv("GEMM_CORE_CUBLAS", path)
-        self._patch.setattr(driver, "survey", lambda: driver.Survey(gpus, "580.1", (13, 0)))
+        self._patch.setattr(
+            driver,
+            "survey",
+            lambda: driver.Survey(gpus, "580.1", (13, 0), None if gpus else "it sees no GPU"),
+        )
         self._patch.setattr(driver, "identify", lambda _: (gpu, parse_version(capability_of(gpu))))
         self._patch.setattr(driver, "device_of", lambda address: 0)
         self._patch.setattr(driver, "current_device", lambda: 0)
         self._patch.setattr(machine, "CudaGpu", HostGpu)
         self._patch.setitem(builtin.loaded, "gpus", machine.Machine())
-        self.gpu = builtin.loaded["gpus"].device(0)
+        self.gpu = builtin.loaded["gpus"].device(0) if gpus else None
         clear_caches()
 
     def number(self, name):

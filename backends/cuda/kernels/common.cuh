@@ -7,7 +7,7 @@ typedef unsigned long long u64;
 typedef long long i64;
 
 constexpr int THREADS = 256;
-constexpr int PER_THREAD = 4;
+constexpr int PER_THREAD = 8;
 
 template <class T> struct alignas(2 * sizeof(T)) Complex { T re, im; };
 
@@ -58,6 +58,32 @@ template <class T> __device__ inline Complex<T> operator*(Complex<T> x, Complex<
     return {x.re * y.re - x.im * y.im, x.re * y.im + x.im * y.re};
 }
 
+// From Hopper on, our kernels are launched while the one before them is still finishing, which
+// hides most of the gap between two short kernels. Each must call this before it touches memory.
+__device__ inline void wait_for_earlier_kernels() {
+#ifdef OVERLAPPED_LAUNCH
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Every `step`th element from `data` on.
+template <class T> struct Run {
+    T* data;
+    i64 step;
+    __device__ T& operator[](int index) const { return data[index * step]; }
+};
+
+// The elements of one thread: `count` columns of one row, `spacing` apart.
+struct Share {
+    i64 batch, row, column;
+    int spacing, count;
+    // How many of them lie left of `columns`.
+    __device__ int before(i64 columns) const {
+        i64 room = columns - column;
+        return room <= 0 ? 0 : int(min(room + spacing - 1, i64(PER_THREAD) * spacing)) >> (31 - __clz(spacing));
+    }
+};
+
 // A (batch, rows, columns) region, with strides in elements. A null address means that it is absent.
 template <class T> struct Strided {
     T* data;
@@ -65,19 +91,27 @@ template <class T> struct Strided {
     __device__ T* at(i64 b, i64 row, i64 column) const {
         return data + b * batch + row * down + column * across;
     }
+    __device__ Run<T> of(Share share) const {
+        return {at(share.batch, share.row, share.column), across * share.spacing};
+    }
 };
 
-// Gives each block a tile of one matrix, and each thread PER_THREAD columns of one row in it.
+// Gives each block a tile of one matrix, and each thread up to PER_THREAD elements of it.
 struct Tiling {
     i64 rows, columns, log_width, tiles_down, tiles_across;
-    __device__ i64 batch() const { return blockIdx.x / u32(tiles_across) / u32(tiles_down); }
-    __device__ i64 row() const {
-        i64 tile = blockIdx.x / u32(tiles_across) % u32(tiles_down);
-        return tile * (THREADS >> log_width) + (threadIdx.x >> log_width);
-    }
-    __device__ i64 column(int index) const {
-        i64 tile = blockIdx.x % u32(tiles_across);
-        return ((tile * PER_THREAD + index) << log_width) + (threadIdx.x & ((1 << log_width) - 1));
+    __device__ Share share() const {
+        u32 strip = blockIdx.x / u32(tiles_across), across = blockIdx.x - strip * u32(tiles_across);
+        u32 batch = strip / u32(tiles_down), down = strip - batch * u32(tiles_down);
+        int spacing = 1 << log_width;
+        Share share = {
+            batch,
+            i64(down) * (THREADS >> log_width) + (threadIdx.x >> log_width),
+            i64(across) * PER_THREAD * spacing + (threadIdx.x & (spacing - 1)),
+            spacing,
+        };
+        share.count = share.row < rows ? share.before(columns) : 0;
+        return share;
     }
 };
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < PER_THREAD; ++i) if (i < (count))
 

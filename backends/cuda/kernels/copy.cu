@@ -56,6 +56,7 @@ template <class T> __device__ inline void copy_chunk(const Lines& job) {
 }
 
 template <class T, int JOBS> __global__ void __launch_bounds__(THREADS) copy_lines(LineJobs<JOBS> p) {
+    wait_for_earlier_kernels();
     if (JOBS > 1 && blockIdx.x >= p.jobs[JOBS - 1].first_block) copy_chunk<T>(p.jobs[JOBS - 1]);
     else copy_chunk<T>(p.jobs[0]);
 }
@@ -82,6 +83,7 @@ template <class T> __global__ void __launch_bounds__(THREADS) transpose(Transpos
     const T* src = p.src + batch * p.src_batch + left * p.src_ld + top;
     T* dst = p.dst + batch * p.dst_batch + top * p.dst_ld + left;
     bool whole = top + TILE <= p.src_rows && left + TILE <= p.src_columns;
+    wait_for_earlier_kernels();
 
     if (whole && u64(src) % sizeof(Pack) == 0 && p.src_ld % PACK == 0) {
         #pragma unroll
@@ -129,6 +131,7 @@ template <class T> __device__ inline Complex<T> with_signs(Complex<T> x, bool co
 // Any strides and any two types, one element at a time.
 template <class S, class D, int AXES, class Index>
 __global__ void __launch_bounds__(THREADS) convert(Conversion<S, D, AXES> p) {
+    wait_for_earlier_kernels();
     Index step = Index(gridDim.x) * THREADS;
     for (Index element = Index(blockIdx.x) * THREADS + threadIdx.x; element < p.total; element += step) {
         Index rest = element;

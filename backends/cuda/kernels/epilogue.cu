@@ -20,7 +20,6 @@ template <class T> struct Math {
     static __device__ T shifted(T x, int exponent) { return ldexp(x, exponent); }
     static __device__ T activated(T x, i64 activation) {
         if (activation == RELU) return x < 0 ? T(0) : x;
-        if (activation == NONE) return x;
         return T(0.5) * x * (1 + tanh(T(0.7978845608028654) * (x + T(0.044715) * x * x * x)));
     }
 };
@@ -48,42 +47,40 @@ template <> struct Wide<int32> { typedef u32 type; };
 template <class S, class D> __global__ void __launch_bounds__(THREADS) epilogue(Epilogue<S, D> p) {
     typedef typename Wide<D>::type T;
     typedef Math<T> M;
-    i64 b = p.tiling.batch(), row = p.tiling.row();
-    if (row >= p.tiling.rows) return;
-    bool unit_alpha = p.alpha_re == 1 && p.alpha_im == 0, unit_beta = p.beta_re == 1 && p.beta_im == 0;
-    bool accumulates = p.beta_re != 0 || p.beta_im != 0;
-    T alpha = M::scalar(p.alpha_re, p.alpha_im), beta = M::scalar(p.beta_re, p.beta_im);
+    Share share = p.tiling.share();
+    int count = share.count;
+    Run<D> dst = p.dst.of(share);
+    wait_for_earlier_kernels();
 
-    // All reads come before the first write, so that they are in flight together.
-    T values[PER_THREAD];
-    #pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i) {
-        i64 column = p.tiling.column(i);
-        bool has_sum = p.src.data && column < p.tiling.columns;
-        values[i] = has_sum ? M::from(widen(*p.src.at(b, row, column))) : T{};
-    }
-    #pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i) {
-        i64 column = p.tiling.column(i);
-        if (column >= p.tiling.columns) continue;
-        T x = values[i];
+    // One operand at a time, so that a thread's reads of it are in flight together.
+    T x[PER_THREAD] = {};
+    if (p.src.data) {
+        Run<const S> src = p.src.of(share);
+        EACH(i, count) x[i] = M::from(widen(src[i]));
         if (p.a_exponents.data) {
-            int exponent = *p.a_exponents.at(b, row, column) + *p.b_exponents.at(b, row, column);
-            x = M::shifted(x, exponent - int(p.exponent_offset));
+            Run<const int> a = p.a_exponents.of(share), b = p.b_exponents.of(share);
+            EACH(i, count) x[i] = M::shifted(x[i], a[i] + b[i] - int(p.exponent_offset));
         }
-        if (p.a_scale.data) x = M::scaled(x, *p.a_scale.at(b, row, column));
-        if (p.b_scale.data) x = M::scaled(x, *p.b_scale.at(b, row, column));
-        if (p.src.data && !unit_alpha) x = alpha * x;
-        if (accumulates) {
-            T old = M::from(widen(*p.dst.at(b, row, column)));
-            x = x + (unit_beta ? old : beta * old);
+        if (p.a_scale.data) {
+            Run<const float> a = p.a_scale.of(share), b = p.b_scale.of(share);
+            EACH(i, count) x[i] = M::scaled(M::scaled(x[i], a[i]), b[i]);
         }
-        if (p.bias.data) x = x + M::from(widen(*p.bias.at(b, row, column)));
-        values[i] = M::activated(x, p.activation);
+        // A complex product with one would turn an infinity into NaN.
+        if (p.alpha_re != 1 || p.alpha_im != 0) {
+            T alpha = M::scalar(p.alpha_re, p.alpha_im);
+            EACH(i, count) x[i] = alpha * x[i];
+        }
     }
-    #pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i) {
-        i64 column = p.tiling.column(i);
-        if (column < p.tiling.columns) store(p.dst.at(b, row, column), values[i]);
+    if (p.beta_re == 1 && p.beta_im == 0) {
+        EACH(i, count) x[i] = x[i] + M::from(widen(dst[i]));
+    } else if (p.beta_re != 0 || p.beta_im != 0) {
+        T beta = M::scalar(p.beta_re, p.beta_im);
+        EACH(i, count) x[i] = x[i] + beta * M::from(widen(dst[i]));
     }
+    if (p.bias.data) {
+        Run<const D> bias = p.bias.of(share);
+        EACH(i, count) x[i] = x[i] + M::from(widen(bias[i]));
+    }
+    if (p.activation != NONE) EACH(i, count) x[i] = M::activated(x[i], p.activation);
+    EACH(i, count) store(&dst[i], x[i]);
 }

@@ -11,32 +11,34 @@ struct MaxExponent {
 
 // TEAM threads read one run of a line together: a warp if lines are contiguous, else one thread.
 template <int TEAM> __global__ void __launch_bounds__(THREADS) max_exponent(MaxExponent p) {
-    i64 thread = i64(blockIdx.x) * THREADS + threadIdx.x, team = thread / TEAM;
-    i64 line = TEAM == 1 ? team % p.lines : team / p.runs % p.lines;
-    i64 run = TEAM == 1 ? team / p.lines % p.runs : team % p.runs;
-    i64 b = team / (p.lines * p.runs), first = run * RUN * TEAM + thread % TEAM;
+    // 2^32 teams would read 512 GiB.
+    u32 team = blockIdx.x * (THREADS / TEAM) + threadIdx.x / TEAM, member = threadIdx.x % TEAM;
+    u32 lines = p.lines, runs = p.runs, b = team / (lines * runs), rest = team - b * lines * runs;
+    u32 line = TEAM == 1 ? rest % lines : rest / runs, run = TEAM == 1 ? rest / lines : rest % runs;
+    wait_for_earlier_kernels();
     if (b >= p.batch) return;
 
     int largest = p.none;
-    for (int done = 0; done < RUN; done += 8) {
-        u32 bits[8];
-        int minus[8];
-        #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            i64 at = first + (done + i) * TEAM;
-            bits[i] = at < p.length ? __float_as_uint(*p.src.at(b, line, at)) & 0x7fffffff : 0;
-            minus[i] = at < p.length && p.minus.data ? *p.minus.at(b, line, at) : 0;
+    #pragma unroll 2
+    for (int done = 0; done < RUN; done += PER_THREAD) {
+        Share share = {b, line, (i64(run) * RUN + done) * TEAM + member, TEAM};
+        int count = share.before(p.length), minus[PER_THREAD] = {};
+        u32 bits[PER_THREAD] = {};
+        Run<const float> src = p.src.of(share);
+        EACH(i, count) bits[i] = __float_as_uint(src[i]) & 0x7fffffff;
+        if (p.minus.data) {
+            Run<const int> shifts = p.minus.of(share);
+            EACH(i, count) minus[i] = shifts[i];
         }
-        #pragma unroll
-        for (int i = 0; i < 8; ++i) {
+        EACH(i, PER_THREAD) {
             int exponent = bits[i] >> 23 ? int(bits[i] >> 23) - 126 : -117 - __clz(bits[i]);
-            if (bits[i] && bits[i] < 0x7f800000) largest = max(largest, exponent - minus[i]);
+            if (bits[i] - 1 < 0x7f7fffff) largest = max(largest, exponent - minus[i]);
         }
     }
     for (int lanes = TEAM / 2; lanes; lanes /= 2) {
         largest = max(largest, __shfl_xor_sync(0xffffffff, largest, lanes));
     }
-    if (thread % TEAM == 0) atomicMax(p.dst.at(b, line, 0), largest);
+    if (member == 0) atomicMax(p.dst.at(b, line, 0), largest);
 }
 
 struct Balance {
@@ -46,6 +48,7 @@ struct Balance {
 
 __global__ void balance(Balance p) {
     i64 at = i64(blockIdx.x) * THREADS + threadIdx.x;
+    wait_for_earlier_kernels();
     if (at >= p.count) return;
     int shift = (p.a.data[at] - p.b.data[at]) >> 1;
     p.a.data[at] = shift;
@@ -61,26 +64,22 @@ struct Split {
 };
 
 __global__ void __launch_bounds__(THREADS) split(Split p) {
-    i64 b = p.tiling.batch(), row = p.tiling.row();
-    if (row >= p.tiling.rows) return;
-    float values[PER_THREAD];
-    int exponents[PER_THREAD];
-    #pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i) {
-        i64 column = p.tiling.column(i);
-        bool inside = row < p.src_rows && column < p.src_columns;
-        values[i] = inside ? *p.src.at(b, row, column) : 0;
-        exponents[i] = inside ? *p.lines.at(b, row, column) + *p.shifts.at(b, row, column) : 0;
-    }
-    #pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i) {
-        i64 column = p.tiling.column(i);
-        if (column >= p.tiling.columns) continue;
-        float x = ldexpf(p.neg ? -values[i] : values[i], int(p.top_exponent) - exponents[i]);
-        float16 high;
-        store(&high, x);
-        *p.high.at(b, row, column) = high;
-        *p.high_again.at(b, row, column) = high;
-        store(p.low.at(b, row, column), x - widen(high));
+    Share share = p.tiling.share();
+    int filled = share.row < p.src_rows ? share.before(p.src_columns) : 0;
+    Run<const float> src = p.src.of(share);
+    Run<const int> lines = p.lines.of(share), shifts = p.shifts.of(share);
+    Run<float16> high = p.high.of(share), high_again = p.high_again.of(share), low = p.low.of(share);
+    wait_for_earlier_kernels();
+
+    float x[PER_THREAD] = {};
+    int exponents[PER_THREAD] = {};
+    EACH(i, filled) x[i] = src[i];
+    EACH(i, filled) exponents[i] = lines[i] + shifts[i];
+    EACH(i, share.count) {
+        float scaled = ldexpf(p.neg ? -x[i] : x[i], int(p.top_exponent) - exponents[i]);
+        float16 rounded;
+        store(&rounded, scaled);
+        high[i] = high_again[i] = rounded;
+        store(&low[i], scaled - widen(rounded));
     }
 }

@@ -1,0 +1,157 @@
+"""What reaches cuBLAS, as the stand-in writes it down."""
+
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from gemm_core import CublasError, DeviceArray, GemmError, GemmSpec, IncompatibleError, gemm, plan
+from gemm_core.backends.cublas.library import convert
+from gemm_core.errors import OutOfMemoryError
+from tests.support.kinds import OnlyInterface
+
+pytestmark = pytest.mark.filterwarnings("ignore::gemm_core.GemmWarning")
+
+
+def ones(*shape, dtype="float16"):
+    return DeviceArray.from_numpy(np.ones(shape, dtype))
+
+
+def test_row_major_swaps_the_operands_and_copies_nothing(standin):
+    a, b = ones(8, 16), ones(16, 24)
+    gemm(a, b, backend="gemm_ex", algo="CUBLAS_GEMM_ALGO3")
+    call = standin.last_gemm
+    assert (call["A"], call["B"], call["m"], call["n"], call["k"]) == (
+        b.address,
+        a.address,
+        24,
+        8,
+        16,
+    )
+    assert (call["routine"], call["compute"], call["math"], call["algo"]) == (
+        "cublasGemmEx",
+        68,
+        16,
+        3,
+    )
+
+
+def test_lt_keeps_split_k_sums_in_float32(standin):
+    gemm(ones(8, 8), ones(8, 8))
+    assert (standin.last_gemm["routine"], standin.last_gemm["math"]) == ("cublasLtMatmul", 2)
+    assert standin.last_gemm["workspace"]
+    standin.fail("cublasLtMatmulAlgoCheck", 15)
+    gemm(ones(16, 8), ones(8, 8))
+    assert standin.last_gemm["math"] == 2
+
+
+def test_hgemm_runs_only_when_asked_for(standin):
+    with pytest.raises(IncompatibleError, match="Hgemm sums in fp16"):
+        gemm(ones(8, 8), ones(8, 8), backend="legacy")
+    gemm(ones(8, 8), ones(8, 8), backend="legacy", compute="fp16")
+    assert standin.last_gemm["routine"] == "cublasHgemm"
+
+
+@pytest.mark.parametrize(("dtype", "math", "algo"), [("float16", 1, 99), ("float32", 0, -1)])
+def test_before_cublas_11_only_float16_asks_for_tensor_cores(standin, dtype, math, algo):
+    standin.install("V100", "10.2.2", lacking=("*_64", "cublasSetWorkspace_v2"))
+    gemm(ones(8, 8, dtype=dtype), ones(8, 8, dtype=dtype))
+    call = standin.last_gemm
+    assert (call["compute"], call["math"], call["algo"]) == (0, math, algo)
+
+
+@pytest.mark.parametrize(
+    ("cublas", "lacking", "backend", "routine", "largest"),
+    [
+        ("12.3.2", (), None, "cublasGemmEx_64", 2**32 + 8),
+        ("12.3.2", ("cublasGemmEx_64",), None, "cublasSgemmEx_64", 2**32 + 8),
+        ("12.3.2", ("*_64", "cublasLt*"), None, "cublasGemmEx", 8),
+        ("12.2.5", ("cublasLt*",), None, "cublasGemmEx", 8),
+        ("12.2.5", (), "gemm_ex_64", "cublasGemmEx_64", 2**32 + 8),
+    ],
+)
+def test_sizes_past_int32_arrive_whole_or_in_pieces(
+    standin, cublas, lacking, backend, routine, largest
+):
+    standin.install("A100", cublas, lacking)
+    standin.number("skip_arithmetic").value = 1
+    plan(GemmSpec(m=2**32 + 8, n=8, k=8, dtype="fp16"), backend=backend)(2**40, 2**41, out=2**42)
+    call = standin.last_gemm
+    assert (call["routine"], call["n"]) == (routine, largest)
+    assert call["B"] == 2**40 + (2**32 + 8 - largest) * 16
+
+
+def test_a_value_that_does_not_fit_is_never_cut():
+    with pytest.raises(GemmError, match="32-bit"):
+        convert(ctypes.c_int, 2**32 + 8)
+
+
+def test_handles_are_reused_and_each_stream_has_a_workspace(standin):
+    a, created = ones(8, 8), standin.number("handles_created")
+    before, seen = created.value, []
+    for stream in (5, 6, 5):
+        gemm(a, a, backend="gemm_ex", stream=stream)
+        seen.append((standin.last_gemm["stream"], standin.last_gemm["workspace"]))
+    assert seen == [(stream, standin.gpu.workspaces[stream].address) for stream in (5, 6, 5)]
+    ours = standin.last_gemm["handle"]
+    for _ in range(5):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(gemm, a, a, backend="gemm_ex").result()
+        assert standin.last_gemm["handle"] != ours
+    assert created.value - before == 2
+
+
+def test_streams_are_ordered_held_and_waited_for(standin):
+    a, events = ones(8, 8), standin.gpu.events
+    stranger = OnlyInterface(a, stream=9)
+    events.clear()
+    gemm(a, a)
+    assert events == []
+    gemm(a, a, stream=5)
+    assert events == [("order", 0, 5), ("hold", 5)]
+    events.clear()
+    gemm(stranger, a)
+    assert events == [("order", 0, 9), ("synchronize", 9)]
+
+
+@pytest.mark.parametrize(
+    ("backend", "routine"),
+    [
+        *(("gemm_ex", f"cublas{name}") for name in ("Create_v2", "SetStream_v2", "SetWorkspace_v2", "SetMathMode", "GemmEx")),
+        *(("lt", f"cublasLt{name}") for name in ("Create", "MatmulDescCreate", "MatrixLayoutCreate", "MatmulAlgoGetHeuristic", "Matmul")),
+    ],
+)  # fmt: skip
+def test_a_failure_is_a_typed_error_and_the_next_call_works(standin, backend, routine):
+    a = ones(8, 8)
+    standin.fail(routine, 13)
+    with pytest.raises(CublasError, match="EXECUTION_FAILED") as caught:
+        gemm(a, a, backend=backend)
+    assert (caught.value.routine, caught.value.status) == (
+        routine,
+        "CUBLAS_STATUS_EXECUTION_FAILED",
+    )
+    if routine in ("cublasGemmEx", "cublasLtMatmul"):
+        assert caught.value.spec == GemmSpec(m=8, n=8, k=8, dtype="fp16")
+    standin.fail("", 0)
+    assert (gemm(a, a, backend=backend).to_numpy() == 8).all()
+
+
+def test_without_scratch_the_direct_call_runs_if_it_is_legal(standin):
+    standin.gpu.full = True
+    standin.number("skip_arithmetic").value = 1
+    a, b = DeviceArray((2047, 2047), "fp16"), DeviceArray((2047, 2047), "fp16")
+    gemm(a, b)
+    assert standin.last_gemm["k"] == 2047
+    a, out = ones(63, 63, dtype="int8"), ones(63, 63, dtype="int32")
+    with pytest.raises(OutOfMemoryError):
+        gemm(a, a, out=out, c=ones(63, dtype="int32"), beta=2)
+    assert (out.to_numpy() == 1).all()
+
+
+def test_host_arrays_stay_on_the_cpu_if_the_gpu_fails_them(standin):
+    standin.gpu.full = True
+    a = np.ones((2048, 2048))
+    assert (gemm(a, a) == 2048).all()
+    with pytest.raises(MemoryError):
+        gemm(a, a, device="cuda")
