@@ -1,7 +1,6 @@
 """cuBLASLt's descriptors for one column-major spec, and the algorithms that suit them."""
 
 import ctypes
-import sys
 from ctypes import byref, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from functools import cache, lru_cache
 from typing import Any
@@ -47,7 +46,8 @@ class Descriptor:
 
     def __init__(self, library: Library, kind: str, *arguments: int) -> None:
         self._library, self._kind = library, kind
-        created = c_void_p()
+        self._created = created = c_void_p()
+        self._destroy = library.untyped(f"cublasLt{kind}Destroy")
         library.call(f"cublasLt{kind}Create", byref(created), *arguments)
         self.pointer = created.value or 0
 
@@ -56,8 +56,9 @@ class Descriptor:
         self._library.call(routine, self.pointer, attribute, byref(value), ctypes.sizeof(value))
 
     def __del__(self) -> None:
-        if self.pointer and not sys.is_finalizing():
-            self._library.untyped(f"cublasLt{self._kind}Destroy")(c_void_p(self.pointer))
+        # It may run at exit, when this module's names are gone.
+        if self.pointer:
+            self._destroy(self._created)
 
 
 @cache

@@ -13,6 +13,9 @@ _ALREADY_CURRENT = nullcontext()
 
 
 class Context:
+    # Kept here because, at exit, this module's names may be gone.
+    _is_finalizing = staticmethod(sys.is_finalizing)
+
     def __init__(self, index: int) -> None:
         self.index = index
         with outside_capture():
@@ -64,7 +67,7 @@ class Context:
 
     def release(self, routine: str, handle: object) -> None:
         """For finalizers, which run on any thread, at any time, and have nobody to tell."""
-        if not sys.is_finalizing():
+        if not self._is_finalizing():
             with suppress(DeviceError), self._pushed(), outside_capture():
                 call(routine, handle)
 
