@@ -1,25 +1,27 @@
 """The front doors: gemm, plan, plan_for and diagnose."""
 
+import sys
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 from gemm_core.arrays.lookup import GLANCES
 from gemm_core.caches import Cache
-from gemm_core.dispatch import decision_for, job_for, place, request_for
-from gemm_core.environment import HOST, Environment
-from gemm_core.errors import IncompatibleError, OutOfMemoryError
+from gemm_core.dispatch import decision_for, request_for
+from gemm_core.eager import SHORTCUTS, prepare, run
+from gemm_core.environment import Environment
 from gemm_core.findings import Report
-from gemm_core.launching import Job, launch
 from gemm_core.lowering import Wishes
-from gemm_core.operands import Arguments, read_call
-from gemm_core.options import Options, parse_options
+from gemm_core.operands import Arguments
+from gemm_core.options import parse_options
 from gemm_core.planner import Request
 from gemm_core.plans import ArrayPlan, Plan
-from gemm_core.shortcuts import Shortcut, make_shortcut, with_vectors
+from gemm_core.shortcuts import with_vectors
 from gemm_core.spec import GemmSpec
+from gemm_core.steps import Buffer
 from gemm_core.verdicts import enforce, report_of
 
-_shortcuts: Cache[object, Shortcut] = Cache(2048)
+_modules = sys.modules
 _plans: Cache[Request, Plan] = Cache(1024)
 
 
@@ -52,53 +54,63 @@ def gemm(
 
     Shapes follow `numpy.matmul`, and the result is of the same kind as `a`, unless `out` is given.
     `beta` defaults to 1 with a `c` and to 0 without; with no `c` it scales `out` itself.
+    On PyTorch tensors, a call without `out` is differentiable and follows autocast.
 
     Raises `OperandError` for a bad argument and `IncompatibleError` if this machine cannot run the
     GEMM safely. Both come before anything is written.
     """
-    glance, key = GLANCES.get(type(a)), None
+    torch = _modules.get("torch")
+    # torch.compile traces this function, and must not be led to addresses or caches.
+    tracing = torch is not None and torch.compiler.is_dynamo_compiling()
+    glance = None if tracing else GLANCES.get(type(a))
     seen = glance(a, b, out) if glance and c is None and stream is None else None
     if glance and seen and (bias is not None or a_scale is not None or b_scale is not None):
         seen = with_vectors(seen, glance, a, bias, a_scale, b_scale)
+    key: object = None
     if seen and (beta is None or type(beta) in (int, float)):
-        key = (
-            seen[0], not beta, trans_a, trans_b, out_dtype, compute, activation, algo,
-            backend, device, remedies, strict, ignore, tune,
-        )  # fmt: skip
+        key = seen[0]
+        if not (
+            out_dtype is compute is activation is algo is backend is device is beta is None
+            and trans_a is trans_b is strict is tune is False
+            and remedies is True
+            and not ignore
+        ):
+            ignore = tuple(ignore) if type(ignore) is list else ignore
+            key = (
+                key, not beta, trans_a, trans_b, out_dtype, compute, activation, algo,
+                backend, device, remedies, strict, ignore, tune,
+            )  # fmt: skip
         try:
-            shortcut = _shortcuts.get(key)
-        except TypeError:  # Something in the key is a list, say.
+            shortcut = SHORTCUTS.get(key)
+        except TypeError:  # Something is not hashable.
             shortcut = key = None
         if shortcut and (result := shortcut(seen, a, out, alpha, beta)) is not None:
             return result
 
-    job, fallback = _job(
-        Arguments(a, b, out, bias, a_scale, b_scale, c, alpha, beta, stream),
-        wishes := Wishes(trans_a, trans_b, out_dtype, compute, activation, algo),
-        options := parse_options(backend, device, remedies, strict, ignore, tune),
+    arguments = Arguments(a, b, out, bias, a_scale, b_scale, c, alpha, beta, stream)
+    wishes = Wishes(trans_a, trans_b, out_dtype, compute, activation, algo)
+    if torch is not None and _concerns_torch(torch, arguments, tracing):
+        from gemm_core.torch.routing import settings_of, through_operator
+
+        settings = settings_of(wishes, backend, device, remedies, strict, ignore, tune)
+        return through_operator(arguments, wishes, settings)
+    options = parse_options(backend, device, remedies, strict, ignore, tune)
+    return run(arguments, wishes, options, key)
+
+
+def _concerns_torch(torch: Any, arguments: Arguments, tracing: bool) -> bool:
+    """Whether autograd, autocast, a transform or a tracer must see the call."""
+    tensors = [each for each in arguments[: Buffer.SCRATCH.value] if isinstance(each, torch.Tensor)]
+    if tracing or not tensors:
+        return bool(tensors)
+    # As in torch.mm, a call with `out` is none of their business, and refuses gradients.
+    return arguments.out is None and (
+        (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
+        or torch.is_autocast_enabled("cuda" if tensors[0].is_cuda else "cpu")
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch.jit.is_tracing()
     )
-    try:
-        result = launch(job)
-    except OutOfMemoryError:
-        if not fallback:
-            raise
-        return launch(job_for(job.call, wishes, options, HOST))
-    # Many shapes are seen only once, so the shortcut waits for the second call.
-    if key and job.repeated and (shortcut := make_shortcut(job)):
-        _shortcuts.keep(key, shortcut)
-    return result
-
-
-def _job(arguments: Arguments, wishes: Wishes, options: Options) -> tuple[Job, bool]:
-    """The job, and whether the CPU may take over because the GPU was only our own choice."""
-    call = read_call(arguments, options, out_dtype=wishes.out_dtype)
-    env, optional = place(call, wishes, options)
-    try:
-        return job_for(call, wishes, options, env), optional
-    except (IncompatibleError, OutOfMemoryError):
-        if not optional:
-            raise
-    return job_for(call, wishes, options, HOST), False
 
 
 def plan_for(
@@ -129,7 +141,11 @@ def plan_for(
     """The plan that `gemm` would run with these arguments, copies included. Nothing is written."""
     wishes = Wishes(trans_a, trans_b, out_dtype, compute, activation, algo)
     arguments = Arguments(a, b, out, bias, a_scale, b_scale, c, alpha, beta, stream)
-    job, _ = _job(arguments, wishes, parse_options(backend, device, remedies, strict, ignore, tune))
+    torch = _modules.get("torch")
+    with torch.no_grad() if torch else nullcontext():  # Nothing runs, so no gradient is lost.
+        job, _ = prepare(
+            arguments, wishes, parse_options(backend, device, remedies, strict, ignore, tune)
+        )
     job.scalars()
     return ArrayPlan(job, wishes)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gemm_core import OperandError, gemm
+from gemm_core import OperandError, gemm, plan_for
 from tests.support.kinds import OnlyDlpack
 
 
@@ -39,7 +39,9 @@ def test_a_write_bumps_the_version_of_out(torch):
 def test_no_gradient_is_lost_in_silence(torch):
     x, weight = torch.ones(2, 2), torch.nn.Parameter(torch.ones(2, 2))
     with pytest.raises(OperandError, match="detach"):
-        gemm(x, weight)
+        gemm(x, weight, out=torch.empty(2, 2))
+    with pytest.raises(OperandError, match="detach"):
+        plan_for(x, weight)(x, weight)
     with torch.no_grad():
         assert (gemm(x, weight) == 2).all()
     with torch.inference_mode():
@@ -48,8 +50,6 @@ def test_no_gradient_is_lost_in_silence(torch):
         gemm(torch.autograd.forward_ad.make_dual(x, x), x)
     with pytest.raises(OperandError):
         torch.func.jvp(lambda y: gemm(y, x), (x,), (x,))
-    with pytest.raises(OperandError, match="no memory"):
-        torch.vmap(lambda y: gemm(y, x))(x)
 
 
 def test_tensors_without_plain_memory(torch):

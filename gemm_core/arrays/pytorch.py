@@ -19,10 +19,18 @@ from gemm_core.errors import OperandError, OutOfMemoryError
 from gemm_core.protocols import Gpu, Memory
 from gemm_core.steps import Buffer, Region
 
-_TYPES = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
-_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+TYPES = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
+_NAMES = {dtype: name for name, dtype in TYPES.items()}
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 _grad_enabled = torch.is_grad_enabled
+
+
+def _followed() -> bool:
+    """Whether autocast, a dispatch mode or a tracer may want to see the call."""
+    state = torch._C
+    return bool(
+        state._is_any_autocast_enabled() or state._len_torch_dispatch_stack() or state._is_tracing()
+    )
 
 
 def _glance(a: Any, b: Any, out: Any) -> Glance | None:
@@ -33,6 +41,8 @@ def _glance(a: Any, b: Any, out: Any) -> Glance | None:
         if ((a.requires_grad or b.requires_grad) and _grad_enabled()) or a.is_neg() or b.is_neg():
             return None
         if out is None:
+            if _followed():
+                return None
             key = (a.shape, a.stride(), a.dtype, a.device, b.shape, b.stride(), b.dtype, b.device)
             return key, a.data_ptr(), b.data_ptr(), 0, ()
         if type(out) not in _PLAIN or out.requires_grad or out.is_neg():
@@ -70,10 +80,14 @@ class TorchAdapter(Adapter):
         if array.dtype not in _NAMES:
             raise unsupported_dtype(buffer, array.dtype, "{}.to(torch.float32)")
         dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
-        if dual or (array.requires_grad and _grad_enabled()):
+        if dual:
             raise OperandError(
-                f"{name} carries a gradient, which gemm would lose: pass {name}.detach()"
-                + ("" if dual else ", or call it under torch.no_grad()")
+                f"{name} has a forward-mode gradient, which gemm would lose: use torch.matmul"
+            )
+        if array.requires_grad and _grad_enabled():
+            raise OperandError(
+                f"{name} requires a gradient, which a plan or a call with out would lose: "
+                f"use gemm without out, {name}.detach() or torch.no_grad()"
             )
         try:
             address = array.data_ptr()
@@ -82,7 +96,7 @@ class TorchAdapter(Adapter):
         if not address and array.numel():
             raise OperandError(
                 f"{name} is a {type(array).__name__} with no memory of its own (a wrapper, or "
-                "inside torch.func or torch.compile): give the plain tensor"
+                "inside a transform): give the plain tensor"
             )
         conj, neg = array.is_conj(), array.is_neg()
         region = Region(
@@ -97,7 +111,7 @@ class TorchAdapter(Adapter):
         return Operand(region, address, device.index, self, array, None, read_only, stream)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: int | None) -> Any:
-        return like.new_empty(shape, dtype=_TYPES[dtype])
+        return like.new_empty(shape, dtype=TYPES[dtype])
 
     def address(self, array: Any) -> int:
         return int(array.data_ptr())

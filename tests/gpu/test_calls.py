@@ -32,7 +32,7 @@ def test_a_repeat_is_checked_like_a_first_call(torch, randn, error, door):
     for arguments, complaint in [
         ({"out": a}, "overlaps a"),
         ({"out": b}, "overlaps b"),
-        ({"a": a.clone().requires_grad_()}, "gradient"),
+        ({"a": a.clone().requires_grad_()}, "requires a gradient"),
         ({"b": b.cpu()}, "one device"),
         ({"b": b.to_sparse()}, "sparse"),
         ({"alpha": 1j}, "real number"),

@@ -1,0 +1,5 @@
+"""gemm-core inside PyTorch models. Importing this imports PyTorch."""
+
+from gemm_core.torch.layers import Acceleration, accelerate, linear
+
+__all__ = ["Acceleration", "accelerate", "linear"]

@@ -1,0 +1,183 @@
+"""The custom operator `gemm_core::gemm`: its kernel, its shapes, its gradients and its batching."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from gemm_core import eager
+from gemm_core.arrays.pytorch import TORCH
+from gemm_core.errors import OperandError
+from gemm_core.lowering import Wishes
+from gemm_core.operands import Arguments
+from gemm_core.options import Options, parse_options
+from gemm_core.shortcuts import with_vectors
+
+_NAME = "gemm_core::gemm"
+# a and b have two axes or more. The arguments from `compute` on are a `Settings`.
+torch.library.define(
+    _NAME,
+    "(Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? a_scale, Tensor? b_scale, "
+    "Scalar alpha, Scalar beta, ScalarType out_dtype, str? activation, str? compute, str? algo, "
+    "str? backend, str? device, bool remedies, bool strict, str ignore, bool tune) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_op = torch.ops.gemm_core.gemm.default
+_TENSORS = 6
+# A `compute` that stands for whatever torch.matmul would do at the moment.
+AS_TORCH = "as_torch"
+
+
+class Settings(NamedTuple):
+    """What a product hands on to the products of its gradients."""
+
+    compute: str | None = None
+    algo: str | None = None
+    backend: str | None = None
+    device: str | None = None
+    remedies: bool = True
+    strict: bool = False
+    ignore: str = ""  # with commas between
+    tune: bool = False
+
+
+@lru_cache(maxsize=64)
+def _options(settings: Settings) -> Options:
+    _, _, backend, device, remedies, strict, ignore, tune = settings
+    return parse_options(backend, device, remedies, strict, filter(None, ignore.split(",")), tune)
+
+
+def allows_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    try:
+        return bool(matmul.fp32_precision == "tf32")
+    except AttributeError:  # Before PyTorch 2.9.
+        return bool(matmul.allow_tf32)
+
+
+def _kernel(a: Any, b: Any, c: Any, bias: Any, a_scale: Any, b_scale: Any, *rest: Any) -> Any:
+    alpha, beta, out_dtype, activation = rest[:4]
+    settings = Settings(*rest[4:])
+    compute = settings.compute
+    if compute == AS_TORCH:
+        compute = "tf32" if a.is_cuda and a.dtype is torch.float32 and allows_tf32() else None
+    wishes = Wishes(False, False, out_dtype, compute, activation, settings.algo)
+    # Autograd and autocast have had their turn.
+    with torch.no_grad(), torch._C._DisableAutocast():
+        glance = TORCH.glance
+        seen = glance(a, b, None) if glance and c is None else None
+        if glance and seen and (bias is not None or a_scale is not None or b_scale is not None):
+            seen = with_vectors(seen, glance, a, bias, a_scale, b_scale)
+        key = (seen[0], wishes, settings) if seen else None
+        shortcut = eager.SHORTCUTS.get(key)
+        if seen and shortcut and (result := shortcut(seen, a, None, alpha, beta)) is not None:
+            return result
+        arguments = Arguments(a, b, None, bias, a_scale, b_scale, c, alpha, beta)
+        return eager.run(arguments, wishes, _options(settings), key)
+
+
+def _shapes(a: Any, b: Any, *rest: Any) -> Any:
+    torch._check(a.shape[-1] == b.shape[-2], lambda: f"a has shape {a.shape}, and b {b.shape}")
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return a.new_empty((*batch, a.shape[-2], b.shape[-1]), dtype=rest[6])
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    a, b, c, bias, a_scale, b_scale, alpha, beta, _, activation = inputs[:10]
+    needs = [each is not None and each.requires_grad for each in inputs[:_TENSORS]]
+    scaled = a_scale is not None or b_scale is not None
+    if activation or needs[4] or needs[5] or (any(needs[:2]) and (scaled or a.itemsize == 1)):
+        raise OperandError(
+            "gradients do not pass through scales, fp8 inputs or a fused activation: "
+            "detach those tensors, or scale a and b yourself"
+        )
+    # Each input is needed only for the other's gradient.
+    ctx.save_for_backward(a if needs[1] else None, b if needs[0] else None)
+    ctx.shapes = [None if each is None else each.shape for each in (a, b, c, bias)]
+    ctx.by_columns = [each.stride(-2) == 1 and each.stride(-1) != 1 for each in (a, b)]
+    ctx.scalars, ctx.dtype, ctx.settings = (alpha, beta), a.dtype, Settings(*inputs[10:])
+
+
+def _gradients(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+    (a, b), needs = ctx.saved_tensors, ctx.needs_input_grad
+    alpha, beta = (each.conjugate() if isinstance(each, complex) else each for each in ctx.scalars)
+    a_shape, b_shape, c_shape, bias_shape = ctx.shapes
+
+    def product(left: Any, right: Any, shape: Any, by_columns: bool) -> Any:
+        """Laid out as its input is, so that autograd need not copy it."""
+        if by_columns:
+            left, right = right.mT, left.mT
+        result = apply(
+            left, right, None, None, None, None, alpha, 0, ctx.dtype, None, *ctx.settings
+        )
+        return (result.mT if by_columns else result).sum_to_size(shape)
+
+    results: list[Any] = [None] * (10 + len(Settings._fields))
+    narrow = gradient.to(ctx.dtype) if needs[0] or needs[1] else None
+    if needs[0]:
+        results[0] = product(narrow, b.mH, a_shape, ctx.by_columns[0])
+    if needs[1] and narrow is not None:
+        if len(b_shape) == 2:
+            # A shared b: one long sum in the compute type, and not one product for each matrix.
+            a, narrow = a.flatten(0, -2), narrow.flatten(0, -2)
+        results[1] = product(a.mH, narrow, b_shape, ctx.by_columns[1])
+    if needs[2]:
+        results[2] = (gradient * beta).sum_to_size(c_shape)
+    if needs[3]:
+        results[3] = gradient.sum_to_size(bias_shape)
+    return tuple(results)
+
+
+def _batched(info: Any, in_dims: tuple[int | None, ...], *inputs: Any) -> tuple[Any, int]:
+    tensors, rest = inputs[:_TENSORS], inputs[_TENSORS:]
+    if any(dim is not None for dim in in_dims[2:_TENSORS]) or tensors[4] is not None:
+        # A bias or a scale belongs to one call.
+        pairs = list(zip(tensors, in_dims, strict=False))
+        results = [
+            apply(*(each if dim is None else each.select(dim, index) for each, dim in pairs), *rest)
+            for index in range(info.batch_size)
+        ]
+        return torch.stack(results), 0
+    axes = max(tensors[side].dim() + (in_dims[side] is None) for side in (0, 1))
+    matrices = list(tensors[:2])
+    for side in (0, 1):
+        if in_dims[side] is not None:
+            matrices[side] = matrices[side].movedim(in_dims[side], 0)
+            while matrices[side].dim() < axes:
+                matrices[side] = matrices[side].unsqueeze(1)
+    return apply(*matrices, *tensors[2:], *rest), 0
+
+
+torch.library.impl(_NAME, ("cpu", "cuda"))(_kernel)
+torch.library.register_fake(_NAME, _shapes)
+torch.library.register_autograd(_NAME, _gradients, setup_context=_remember)
+torch.library.register_vmap(_NAME, _batched)
+
+
+class _Transformable(torch.autograd.Function):  # type: ignore[misc]
+    """torch.func cannot use an operator's own gradients, and would give it zero tangents."""
+
+    setup_context = staticmethod(_remember)
+    backward = staticmethod(_gradients)
+    vmap = staticmethod(_batched)
+
+    @staticmethod
+    def forward(*inputs: Any) -> Any:
+        return _op(*inputs)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise OperandError(_NO_FORWARD_MODE)
+
+
+_NO_FORWARD_MODE = "gemm has no forward-mode gradients: use reverse mode, or torch.matmul"
+
+
+def apply(*inputs: Any) -> Any:
+    forward_mode = torch.autograd.forward_ad._current_level >= 0
+    if torch.compiler.is_compiling():
+        if forward_mode:
+            raise OperandError(_NO_FORWARD_MODE)
+    elif forward_mode or torch._C._are_functorch_transforms_active():
+        return _Transformable.apply(*inputs)
+    return _op(*inputs)

@@ -1,0 +1,132 @@
+"""Sends a `gemm` call through the custom operator, when PyTorch needs to see it.
+
+torch.compile traces this file, so it keeps to plain Python and tensor operations.
+"""
+
+from typing import Any
+
+import torch
+
+from gemm_core.arrays.pytorch import TYPES
+from gemm_core.dtypes import default_out_dtype, dtype_name
+from gemm_core.errors import OperandError
+from gemm_core.lowering import Wishes
+from gemm_core.operands import Arguments
+from gemm_core.scalars import number
+from gemm_core.spec import parse_op
+from gemm_core.torch.custom_op import Settings, apply
+
+_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def settings_of(wishes: Wishes, *options: Any) -> Settings:
+    backend, device, remedies, strict, ignore, tune = options
+    return Settings(
+        wishes.compute,
+        None if wishes.algo is None else str(wishes.algo),
+        backend,
+        None if device is None else str(device),
+        bool(remedies),
+        bool(strict),
+        ignore if isinstance(ignore, str) else ",".join(ignore),
+        bool(tune),
+    )
+
+
+def _oriented(name: str, matrix: Any, op: str) -> Any:
+    if matrix.dim() == 0:
+        raise OperandError(f"{name} has no axes: give a vector or a matrix, and scale with alpha")
+    matrix = matrix.conj() if op == "C" else matrix
+    if matrix.dim() == 1:
+        return matrix.unsqueeze(0 if name == "a" else 1)
+    return matrix if op == "N" else matrix.mT
+
+
+def _tensor(name: str, value: Any, like: Any, dtype: Any) -> Any:
+    if value is None or isinstance(value, torch.Tensor):
+        return value
+    if isinstance(value, (int, float, complex, list, tuple)):
+        return torch.tensor(value, dtype=dtype, device=like.device)
+    raise OperandError(
+        f"{name} is a {type(value).__name__}, which PyTorch cannot follow: make it a tensor"
+    )
+
+
+def through_operator(arguments: Arguments, wishes: Wishes, settings: Settings) -> Any:
+    a, b, out, bias, a_scale, b_scale, c, alpha, beta, stream = arguments
+    if stream is not None:
+        raise OperandError(
+            "stream cannot be given where PyTorch follows the call: use torch.cuda.stream"
+        )
+    alpha = number("alpha", alpha)
+    beta = (0 if c is None else 1) if beta is None else number("beta", beta)
+    if c is None and beta != 0:
+        if out is None:
+            raise OperandError(f"beta is {beta}, but there is nothing to scale: pass c or out")
+        c = out
+    like = next(
+        each for each in (a, b, c, bias, a_scale, b_scale, out) if isinstance(each, torch.Tensor)
+    )
+    a, b = _tensor("a", a, like, like.dtype), _tensor("b", b, like, like.dtype)
+
+    kind = like.device.type
+    autocast = out is None and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+    # Whoever asks for fp32_split wants float32.
+    autocast = (
+        autocast
+        and a.dtype in _AUTOCAST
+        and b.dtype in _AUTOCAST
+        and settings.compute != "fp32_split"
+    )
+    if autocast:
+        a, b = a.to(torch.get_autocast_dtype(kind)), b.to(torch.get_autocast_dtype(kind))
+    try:
+        ops = parse_op(wishes.trans_a), parse_op(wishes.trans_b)
+        if wishes.out_dtype is not None:
+            out_dtype = TYPES[dtype_name(wishes.out_dtype)]
+        elif out is not None:
+            out_dtype = out.dtype
+        else:
+            scaled = a_scale is not None or b_scale is not None
+            out_dtype = TYPES[default_out_dtype(dtype_name(a.dtype), scaled)]
+    except ValueError as problem:
+        raise OperandError(str(problem)) from None
+    c, bias = _tensor("c", c, like, out_dtype), _tensor("bias", bias, like, out_dtype)
+    if autocast:
+        c, bias = (
+            each.to(out_dtype) if each is not None and each.dtype in _AUTOCAST else each
+            for each in (c, bias)
+        )
+    a_scale = _tensor("a_scale", a_scale, like, torch.float32)
+    b_scale = _tensor("b_scale", b_scale, like, torch.float32)
+
+    # The operator takes matrices, so a vector's missing axis is put in, and later taken out.
+    if c is not None and b.dim() == 1 and c.dim():
+        c = c.unsqueeze(-1)
+    if c is not None and a.dim() == 1 and c.dim():
+        c = c.unsqueeze(-2)
+    # An activation is fused only where no gradient can be wanted.
+    fused = (
+        None
+        if torch.is_grad_enabled() and wishes.activation in ("relu", "gelu_tanh")
+        else wishes.activation
+    )
+    result = apply(
+        _oriented("a", a, ops[0]), _oriented("b", b, ops[1]), c, bias, a_scale, b_scale,
+        alpha, beta, out_dtype, fused, *settings,
+    )  # fmt: skip
+    if a.dim() == 1:
+        result = result.squeeze(-2)
+    if b.dim() == 1:
+        result = result.squeeze(-1)
+    if fused is None and wishes.activation == "relu":
+        result = result.relu()
+    elif fused is None and wishes.activation == "gelu_tanh":
+        result = torch.nn.functional.gelu(result, approximate="tanh")
+    if out is None:
+        return result
+    if out.shape != result.shape or out.dtype != out_dtype:
+        raise OperandError(
+            f"out is {out.dtype} {out.shape}, but the result is {out_dtype} {result.shape}"
+        )
+    return out.copy_(result)
