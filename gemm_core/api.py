@@ -102,7 +102,7 @@ def _concerns_torch(torch: Any, arguments: Arguments, tracing: bool) -> bool:
     """Whether autograd, autocast, a transform or a tracer must see the call."""
     tensors = [each for each in arguments[: Buffer.SCRATCH.value] if isinstance(each, torch.Tensor)]
     if tracing or not tensors:
-        return bool(tensors)
+        return len(tensors) > 0
     # As in torch.mm, a call with `out` is none of their business, and refuses gradients.
     return arguments.out is None and (
         (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))

@@ -43,15 +43,18 @@ def _glance(a: Any, b: Any, out: Any) -> Glance | None:
         if out is None:
             if _followed():
                 return None
-            key = (a.shape, a.stride(), a.dtype, a.device, b.shape, b.stride(), b.dtype, b.device)
+            key = (
+                a.shape, a.stride(), a.dtype, a.get_device(),
+                b.shape, b.stride(), b.dtype, b.get_device(),
+            )  # fmt: skip
             return key, a.data_ptr(), b.data_ptr(), 0, ()
         if type(out) not in _PLAIN or out.requires_grad or out.is_neg():
             return None
         return (
             (
-                a.shape, a.stride(), a.dtype, a.device,
-                b.shape, b.stride(), b.dtype, b.device,
-                out.shape, out.stride(), out.dtype, out.device,
+                a.shape, a.stride(), a.dtype, a.get_device(),
+                b.shape, b.stride(), b.dtype, b.get_device(),
+                out.shape, out.stride(), out.dtype, out.get_device(),
             ),
             a.data_ptr(), b.data_ptr(), out.data_ptr(), (),
         )  # fmt: skip
