@@ -103,13 +103,13 @@ def _concerns_torch(torch: Any, arguments: Arguments, tracing: bool) -> bool:
     tensors = [each for each in arguments[: Buffer.SCRATCH.value] if isinstance(each, torch.Tensor)]
     if tracing or not tensors:
         return len(tensors) > 0
-    # As in torch.mm, a call with `out` is none of their business, and refuses gradients.
+    if torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
+        return True
+    # As in torch.mm, a call with `out` is not cast, and refuses gradients.
     return arguments.out is None and (
         (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
         or torch.is_autocast_enabled("cuda" if tensors[0].is_cuda else "cpu")
         or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch.jit.is_tracing()
     )
 
 

@@ -29,7 +29,10 @@ def bind(job: Job) -> Callable[[], Any]:
     result = job.result(out)
     job = job._replace(call=job.call._replace(operands=operands))
 
-    def run_in_full() -> Any:
+    # Assigning to a tensor's .data would otherwise free the memory that we go on using.
+    aliases = [each.adapter.alias(each.array) for each in operands.values()]
+
+    def run_in_full(_aliases: object = aliases) -> Any:
         fresh = {
             buffer: operand
             if operand.stream is None or operand.adapter.waits or operand.device is None
@@ -55,14 +58,7 @@ def bind(job: Job) -> Callable[[], Any]:
             scratch = gpu.allocate(routine.scratch_bytes)
         addresses[Buffer.SCRATCH] = scratch.address
         graph = gpu.record(lambda stream: routine.run(addresses, alpha, beta, stream))
-        if given is not None and lead.stream not in (None, given):
-            gpu.order(lead.stream or 0, given)
-    owned = (
-        graph,
-        scratch,
-        routine,
-        [each.adapter.alias(each.array) for each in operands.values()],
-    )
+    owned = graph, scratch, routine, aliases
     replay, index, is_capturing = graph.launch, gpu.index, gpu.is_capturing
     current_stream, written, arrays = lead.adapter.current_stream, out.adapter.written, (out.array,)
 
@@ -70,7 +66,11 @@ def bind(job: Job) -> Callable[[], Any]:
         stream = current_stream(index) if given is None else given
         if stream and is_capturing(stream):
             # A graph cannot be launched into another's capture, so its steps are recorded there.
+            gpu.hold(stream, aliases)
             return run_in_full()
+        if given is not None and lead.stream is not None and current_stream(index) != given:
+            with gpu.activate():
+                gpu.order(current_stream(index), given)
         replay(stream)
         written(arrays)
         return result
@@ -83,5 +83,4 @@ def _let_go(gpu: Gpu, foreign_stream: bool, owned: object) -> None:
     """Holding `owned` as an argument is what keeps it alive for as long as the bound plan."""
     if foreign_stream:
         # The arrays' owner knows nothing of that stream, and would reuse them too soon.
-        with gpu.activate():
-            gpu.synchronize()
+        gpu.settle()

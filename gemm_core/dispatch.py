@@ -13,6 +13,7 @@ from gemm_core.errors import OperandError
 from gemm_core.framing import Framing, Geometry
 from gemm_core.launching import Job
 from gemm_core.lowering import Wishes, lower
+from gemm_core.memory import overlaps_itself
 from gemm_core.operands import Call, check_overlap
 from gemm_core.options import Options
 from gemm_core.planner import Decision, Request, decide
@@ -111,6 +112,11 @@ def place(call: Call, wishes: Wishes, options: Options) -> tuple[Environment, bo
 
 
 def job_for(call: Call, wishes: Wishes, options: Options, env: Environment) -> Job:
+    out = call.operands.get(Buffer.OUT)
+    if out and overlaps_itself(out.region):
+        raise OperandError(
+            f"out has strides {out.region.strides}, so its elements overlap: pass another"
+        )
     check_overlap(call.operands)
     on_gpu = env.device is not None
     geometry = geometry_of(call, on_gpu and call.lead.device is None)

@@ -3,7 +3,7 @@
 from gemm_core.caches import Cache
 from gemm_core.dispatch import job_for, place
 from gemm_core.environment import HOST
-from gemm_core.errors import IncompatibleError, OutOfMemoryError
+from gemm_core.errors import CublasError, DeviceError, IncompatibleError
 from gemm_core.launching import Job, launch
 from gemm_core.lowering import Wishes
 from gemm_core.operands import Arguments, read_call
@@ -19,7 +19,7 @@ def prepare(arguments: Arguments, wishes: Wishes, options: Options) -> tuple[Job
     env, optional = place(call, wishes, options)
     try:
         return job_for(call, wishes, options, env), optional
-    except (IncompatibleError, OutOfMemoryError):
+    except (IncompatibleError, CublasError, DeviceError):
         if not optional:
             raise
     return job_for(call, wishes, options, HOST), False
@@ -30,7 +30,7 @@ def run(arguments: Arguments, wishes: Wishes, options: Options, key: object) -> 
     job, optional = prepare(arguments, wishes, options)
     try:
         result = launch(job)
-    except OutOfMemoryError:
+    except (CublasError, DeviceError):  # A host `out` is written only when all has gone well.
         if not optional:
             raise
         return launch(job_for(job.call, wishes, options, HOST))

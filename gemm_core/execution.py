@@ -35,6 +35,8 @@ class Program:
             else:
                 launcher = backend.prepare(spec, env)
             self._launchers[spec] = launcher
+        needs = [getattr(each, "workspace_bytes", 0) for each in self._launchers.values()]
+        self.workspace_bytes: int = max(needs, default=0)
 
         # The backend's own launcher, if that is all there is to run.
         self.direct: Launcher | None = None
@@ -42,7 +44,7 @@ class Program:
         spec = decision.request.spec
         self._vectors = slice(Buffer.BIAS, Buffer.C) if spec.bias or spec.scaling else slice(0)
         if isinstance(schedule, Direct) and schedule.specs:
-            self.direct = launcher
+            (self.direct,) = self._launchers.values()
         else:
             actions = [self._prepare(step) for step in islice(self._steps(), _KEPT_STEPS + 1)]
             self._actions = actions if len(actions) <= _KEPT_STEPS else None

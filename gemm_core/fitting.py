@@ -6,7 +6,7 @@ from gemm_core.arrays.adapter import name_of
 from gemm_core.dtypes import DTYPES
 from gemm_core.errors import OperandError
 from gemm_core.framing import Framing, Geometry, Preamble, require_dtype
-from gemm_core.memory import broadcast
+from gemm_core.memory import broadcast, byte_range
 from gemm_core.operands import Operands, Regions
 from gemm_core.spec import GemmSpec
 from gemm_core.steps import Buffer, Region, matrix_regions, packed_strides
@@ -47,6 +47,14 @@ def _lies_as(region: Region, expected: Region) -> bool:
     )
 
 
+def _span(region: Region) -> int:
+    return byte_range(region)[1] // DTYPES[region.dtype].size
+
+
+def _is_flat_buffer(region: Region, expected: Region) -> bool:
+    return region.strides == (1,) and region.shape[0] >= _span(expected)
+
+
 def fit_matrices(operands: Operands, expected: Regions) -> None:
     """Give a, b and out the spec's regions, once they are known to match. Flat buffers do too."""
     for buffer in (Buffer.A, Buffer.B, Buffer.OUT):
@@ -59,15 +67,11 @@ def fit_matrices(operands: Operands, expected: Regions) -> None:
                 f"{name} is a conjugated or negated view, and a plan reads what is stored: "
                 f"pass {name}.resolve_conj().resolve_neg(), or use gemm"
             )
-        span = 1 + sum(
-            (extent - 1) * step for extent, step in zip(wanted.shape, wanted.strides, strict=True)
-        )
-        flat = region.strides == (1,) and region.shape[0] >= span
-        if not (flat or _lies_as(region, wanted)):
+        if not (_is_flat_buffer(region, wanted) or _lies_as(region, wanted)):
             raise OperandError(
                 f"{name} has shape {region.shape} and strides {region.strides}, but the spec "
                 f"stores it with shape {wanted.shape} and strides {wanted.strides}, in elements. "
-                f"Pass that, or a flat buffer of at least {span} elements"
+                f"Pass that, or a flat buffer of at least {_span(wanted)} elements"
             )
         operands[buffer] = operands[buffer]._replace(region=wanted)
 
@@ -95,6 +99,8 @@ def fit(spec: GemmSpec, expected: Regions, geometry: Geometry) -> Framing:
                     )
             preamble.vector(buffer, given, length, geometry.alignments[buffer])
     if c := regions[Buffer.C]:
+        if broadcast(c, out.shape) is None and _is_flat_buffer(c, out):
+            c = expected[Buffer.C]._replace(dtype=c.dtype, conj=c.conj, neg=c.neg)
         preamble.start_from(c, out, geometry.beta_is_zero)
 
     shape, transposed = out.shape, spec.layout == "col"

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from gemm_core.arrays.adapter import name_of
-from gemm_core.dtypes import DTYPES, FP8, PRODUCTS
+from gemm_core.dtypes import DOUBLES, DTYPES, FP8, PRODUCTS
 from gemm_core.errors import OperandError
 from gemm_core.framing import Framing, Geometry, Loop, Preamble, require_dtype
-from gemm_core.memory import overlaps_itself
 from gemm_core.operands import result_dtype
 from gemm_core.products import undefined_product
 from gemm_core.remedies.recipe import Views
@@ -169,9 +168,9 @@ def _extents(
 ) -> tuple[tuple[int, ...], int, int, int]:
     (*a_batch, m, k), (*b_batch, b_rows, n) = a_matrix.shape, b_matrix.shape
     if k != b_rows:
-        hint = ": did you mean to transpose b?" if k == n else ""
+        hint = ": is b the wrong way round?" if k == n else ""
         raise OperandError(
-            f"a has shape {a.shape} and b has shape {b.shape}, "
+            f"as they are multiplied, a has shape {a.shape} and b has shape {b.shape}, "
             f"but a's {k} columns must match b's {b_rows} rows{hint}"
         )
     batch = []
@@ -191,14 +190,19 @@ def _out_dtype(a: Region, b: Region, out: Region | None, wishes: Wishes, scaled:
             f'a is {a.dtype}, which is no input type: cast it, as in a.astype("float64")'
         )
     if a.dtype != b.dtype and not (a.dtype in FP8 and b.dtype in FP8):
-        narrow, wide = sorted(
-            (b, a),
-            key=lambda each: (
-                DTYPES[each.dtype].kind == "complex",
-                each.dtype != "int32" and DTYPES[each.dtype].size,
-            ),
+        # The narrowest input type that holds every value of both.
+        types = {a.dtype, b.dtype}
+        double = not types.isdisjoint((*DOUBLES, "int32"))
+        if any(DTYPES[each].kind == "complex" for each in types):
+            common = "complex128" if double else "complex64"
+        else:
+            common = "float64" if double else "float32"
+        casts = [
+            f'{name_of(each.buffer)}.astype("{common}")' for each in (a, b) if each.dtype != common
+        ]
+        raise OperandError(
+            f"a is {a.dtype} and b is {b.dtype}: cast them to one type, as in {' and '.join(casts)}"
         )
-        require_dtype(narrow, wide.dtype, name_of(wide.buffer))
     if out and wishes.out_dtype is None:
         return out.dtype
     return result_dtype(wishes.out_dtype, a.dtype, scaled)
@@ -210,10 +214,6 @@ def _checked_out(out: Region | None, shape: tuple[int, ...], dtype: str) -> Regi
     if out.shape != shape:
         raise OperandError(f"out has shape {out.shape}, but the result has shape {shape}")
     require_dtype(out, dtype, "out_dtype")
-    if overlaps_itself(out):
-        raise OperandError(
-            f"out has strides {out.strides}, so its elements overlap: pass a contiguous array"
-        )
     return out
 
 

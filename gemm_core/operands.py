@@ -18,6 +18,7 @@ from gemm_core.steps import Buffer, Region
 Operands = dict[Buffer, Operand]
 Regions = dict[Buffer, Region]
 _ARRAYS = tuple(Buffer)[: Buffer.SCRATCH]
+_LOWEST_ADDRESS = 4096
 _SCALES = (Buffer.A_SCALE, Buffer.B_SCALE)
 
 
@@ -74,7 +75,9 @@ def read_call(
     for buffer, value in zip(_ARRAYS, arguments, strict=False):
         if value is None and buffer > Buffer.B:
             continue
-        if expected is not None and type(value) is int:
+        # Beside arrays, a whole number for a scale or for c is a number, and no address.
+        could_be_number = buffer in (*_SCALES, Buffer.C) and int not in map(type, arguments[:2])
+        if expected is not None and type(value) is int and not could_be_number:
             operands[buffer] = _raw(value, buffer, expected, options)
         elif buffer in _SCALES and is_number(value):
             alpha *= number(name_of(buffer), value)
@@ -83,8 +86,9 @@ def read_call(
         else:
             operands[buffer] = adapter_for(value, buffer).read(value, buffer)
     arrays = [operand for operand in operands.values() if operand.adapter is not RAW]
+    scaled = arguments.a_scale is not None or arguments.b_scale is not None
     if lists:
-        _read_lists(lists, operands, expected, out_dtype)
+        _read_lists(lists, operands, expected, out_dtype, scaled)
     lead = arrays[0] if arrays else operands[Buffer.A]
 
     out = operands.get(Buffer.OUT)
@@ -98,10 +102,19 @@ def read_call(
         )
     _check_places(operands, options)
     c = operands.get(Buffer.C)
-    if c and out and c.address == out.address and c.region[1:] == out.region[1:]:
+    if c and out and c.address == out.address and _elements(c.region) == _elements(out.region):
         del operands[Buffer.C]  # It is out itself, which beta scales in place.
-    scaled = arguments.a_scale is not None or arguments.b_scale is not None
     return Call(operands, lead, alpha, beta, scaled, _stream_handle(arguments.stream, lead))
+
+
+def _elements(region: Region) -> Region:
+    """Without its buffer, and the leading axes that broadcasting would put back."""
+    first = next(
+        (axis for axis, extent in enumerate(region.shape) if extent != 1), len(region.shape)
+    )
+    return region._replace(
+        buffer=Buffer.OUT, shape=region.shape[first:], strides=region.strides[first:]
+    )
 
 
 def _raw(address: int, buffer: Buffer, expected: Regions, options: Options) -> Operand:
@@ -109,7 +122,7 @@ def _raw(address: int, buffer: Buffer, expected: Regions, options: Options) -> O
         raise OperandError(f"{name_of(buffer)} was given, but the spec does not ask for it")
     region = expected[buffer]
     if options.device_kind == "cpu":
-        if address <= 0 and 0 not in region.shape:
+        if not _LOWEST_ADDRESS <= address < 2**64 and 0 not in region.shape:
             raise OperandError(f"{name_of(buffer)} is {address}, which is not an address")
         return Operand(region, address, None, RAW, address)
     device = options.device_index if 0 in region.shape else gpu_of(address, buffer)
@@ -117,10 +130,19 @@ def _raw(address: int, buffer: Buffer, expected: Regions, options: Options) -> O
 
 
 def _read_lists(
-    lists: dict[Buffer, Any], operands: Operands, expected: Regions | None, out_dtype: Any
+    lists: dict[Buffer, Any],
+    operands: Operands,
+    expected: Regions | None,
+    out_dtype: Any,
+    scaled: bool,
 ) -> None:
     if Buffer.OUT in lists:
         raise OperandError("out is a list, which cannot be written in place: pass an array")
+    if any(operand.device is not None for operand in operands.values()):
+        raise OperandError(
+            f"{name_of(min(lists))} is a list or a number, but other arguments are on a GPU: "
+            "pass an array on that GPU"
+        )
     inputs = [operands[each].region.dtype for each in (Buffer.A, Buffer.B) if each in operands]
     if not inputs and expected is None:
         inputs = sorted(
@@ -136,7 +158,6 @@ def _read_lists(
         elif Buffer.OUT in operands:
             dtype = operands[Buffer.OUT].region.dtype
         else:
-            scaled = any(each in lists or each in operands for each in _SCALES)
             dtype = result_dtype(out_dtype, operands[Buffer.A].region.dtype, scaled)
         operands[buffer] = NUMPY.read(array_from_list(values, buffer, dtype), buffer)._replace(
             copied=True

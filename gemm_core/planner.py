@@ -130,7 +130,8 @@ class _Planner:
         if not has_product(spec):
             chosen = [chosen[0] or self.select(_as_single_product(spec))]
         elif not ordinary and undefined_product(spec) is None:
-            recipe = plain_recipe(spec, views, settings.scratch_limit - reserved)
+            limit = settings.scratch_limit
+            recipe = plain_recipe(spec, views, max(limit - reserved, limit // 4))
             amended, remedies, cures, errors = amend(
                 recipe,
                 findings,

@@ -94,13 +94,16 @@ class Gpu(Device, Protocol):
     def synchronize(self, stream: int | None = None) -> None:
         """Wait for a stream, or for the whole device."""
 
+    def settle(self) -> None:
+        """Wait for the whole device, from a finalizer: on any thread, and with no error."""
+
     def order(self, earlier: int, later: int) -> None:
         """Make what is queued on `later` from now on wait for what `earlier` has now."""
 
     def is_capturing(self, stream: int) -> bool: ...
 
     def hold(self, stream: int, owners: object) -> None:
-        """Keep `owners` alive until the work now on `stream` is done (for good, in a capture)."""
+        """Keep `owners` alive until the work now on `stream` is done (or its graph is gone)."""
 
     def release_finished(self) -> None: ...
 

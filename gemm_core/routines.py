@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import product
+from typing import cast
 
 from gemm_core.errors import OutOfMemoryError
 from gemm_core.execution import Program
 from gemm_core.framing import Framing
 from gemm_core.planner import Decision, decide
-from gemm_core.protocols import Device, Scalar
+from gemm_core.protocols import Device, Gpu, Scalar
 from gemm_core.steps import Buffer
 
 
@@ -23,6 +24,8 @@ class Routine:
         self.direct = None if framing.before or framing.loops else self._program.direct
 
     def run(self, addresses: Sequence[int], alpha: Scalar, beta: Scalar, stream: int) -> None:
+        if self._program.workspace_bytes and not self.direct:
+            cast(Gpu, self.device).workspace(stream, self._program.workspace_bytes)
         for action in self._before:
             action(addresses, alpha, beta, stream)
         framing, inner = self.framing, list(addresses)

@@ -9,8 +9,10 @@ from gemm_core.errors import OperandError
 from gemm_core.protocols import Scalar
 from gemm_core.spec import GemmSpec
 
-_LARGEST = {"fp16": float(np.finfo(np.float16).max), "fp64": float("inf")}
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_RANGES = {
+    compute: (float(np.finfo(dtype).smallest_subnormal), float(np.finfo(dtype).max))
+    for compute, dtype in (("fp16", "float16"), ("fp32", "float32"), ("fp64", "float64"))
+}
 
 
 def is_number(value: object) -> bool:
@@ -47,7 +49,10 @@ def fitted(name: str, value: Scalar, spec: GemmSpec) -> Scalar:
                 'or ask for out_dtype="float32"'
             )
         return int(value)
-    largest = _LARGEST.get(spec.compute, _LARGEST_FLOAT32)
-    if largest < max(abs(value.real), abs(value.imag)) < float("inf"):
-        raise OperandError(f"{name} is {value}, which overflows compute {spec.compute}")
+    smallest, largest = _RANGES.get(spec.compute, _RANGES["fp32"])
+    size = max(abs(value.real), abs(value.imag))
+    if largest < size < float("inf") or 0 < size < smallest:
+        shown = f"{value:g}" if size <= _RANGES["fp64"][1] else "huge"
+        fault = "overflows" if size > largest else "underflows"
+        raise OperandError(f"{name} is {shown}, which {fault} compute {spec.compute}")
     return value

@@ -138,15 +138,26 @@ def test_a_failure_is_a_typed_error_and_the_next_call_works(standin, backend, ro
 
 
 def test_without_scratch_the_direct_call_runs_if_it_is_legal(standin):
+    large, large_out = DeviceArray((2047, 2047), "fp16"), DeviceArray((2047, 2047), "fp16")
+    a, c, out = ones(63, 63, dtype="int8"), ones(63, dtype="int32"), ones(63, 63, dtype="int32")
     standin.gpu.full = True
     standin.number("skip_arithmetic").value = 1
-    a, b = DeviceArray((2047, 2047), "fp16"), DeviceArray((2047, 2047), "fp16")
-    gemm(a, b)
+    gemm(large, large, out=large_out)
     assert standin.last_gemm["k"] == 2047
-    a, out = ones(63, 63, dtype="int8"), ones(63, 63, dtype="int32")
     with pytest.raises(OutOfMemoryError):
-        gemm(a, a, out=out, c=ones(63, dtype="int32"), beta=2)
+        gemm(a, a, out=out, c=c, beta=2)
     assert (out.to_numpy() == 1).all()
+
+
+def test_the_workspace_is_had_before_the_first_write(standin, monkeypatch):
+    def full(stream, nbytes):
+        raise OutOfMemoryError("no workspace")
+
+    monkeypatch.setattr(standin.gpu, "workspace", full)
+    out = DeviceArray.from_numpy(np.zeros((8, 8), "f2"))
+    with pytest.raises(OutOfMemoryError):
+        gemm(ones(8, 8), ones(8, 8), c=ones(8), out=out)
+    assert not out.to_numpy().any()
 
 
 def test_host_arrays_stay_on_the_cpu_if_the_gpu_fails_them(standin):
@@ -155,3 +166,6 @@ def test_host_arrays_stay_on_the_cpu_if_the_gpu_fails_them(standin):
     assert (gemm(a, a) == 2048).all()
     with pytest.raises(MemoryError):
         gemm(a, a, device="cuda")
+    standin.install()
+    standin.fail("cublasLtCreate", 3)
+    assert (gemm(a, a) == 2048).all()

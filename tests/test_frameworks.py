@@ -67,6 +67,26 @@ def test_tensors_without_plain_memory(torch):
             gemm(odd, x)
 
 
+def test_a_bound_plan_keeps_the_memory_that_it_was_given(torch):
+    a, b = torch.ones(1, 2**10), torch.ones(2**10, 2**14)
+    step = plan_for(a, b, device="cpu").bind(a, b)
+    b.data = torch.zeros(1)
+    assert (step() == 2**10).all()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracers_see_gemm_and_refuse_plans(torch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x, y = torch.randn(2, 3, 3)
+    planned = plan_for(x, x)
+    for trace in (lambda f: make_fx(f)(x), lambda f: torch.jit.trace(f, x)):
+        torch.testing.assert_close(trace(lambda a: gemm(a, a))(y), y @ y)
+        torch.testing.assert_close(trace(lambda a: gemm(a, a, out=a + 1, beta=1))(y), y @ y + y + 1)
+        with pytest.raises(OperandError, match="traced"):
+            trace(lambda a: planned(a, a))
+
+
 def test_the_result_is_of_the_first_kind(torch):
     x = np.ones((2, 2), "f4")
     assert isinstance(gemm(torch.ones(2, 2), x), torch.Tensor)

@@ -31,6 +31,7 @@ def test_lists_take_the_type_of_what_is_beside_them():
     assert gemm([1j, 2], [3, 4]) == 8 + 3j
     assert gemm(floats(2, 2), [[1], [2]], bias=[1], c=2).dtype == np.float32
     assert gemm(np.int8([[100, 100]]), [[100], [100]]).tolist() == [[20000]]
+    assert gemm(np.int8([[2]]), [[2]], a_scale=0.5, bias=[0.5]) == 2.5
 
 
 @pytest.mark.parametrize(("trans_a", "trans_b"), [(True, "N"), ("C", "T"), (0, 2)])
@@ -107,6 +108,12 @@ REFUSALS = [
     ({"alpha": 1j}, "real number"),
     ({"alpha": 1e300}, "overflows"),
     ({"alpha": 10**400}, "overflows"),
+    (
+        {"a": A.astype("f8"), "b": B.astype("f8"), "out": np.ones((4, 4)), "alpha": 10**400},
+        "overflows",
+    ),
+    ({"a_scale": 1e-25, "b_scale": 1e-25}, "underflows"),
+    ({"a": A.astype("f8"), "b": B.astype("c8")}, r'a.astype\("complex128"\) and b'),
     ({"alpha": "2"}, "give a number"),
     (
         {"a": A.astype("i1"), "b": B.astype("i1"), "out": np.zeros((4, 4), "i4"), "alpha": 0.5},

@@ -56,7 +56,7 @@ def test_column_major_with_padding(device):
         ({"bias": True}, {}, "bias=True"),
         ({"bias": True}, {"bias": np.ones(3, "f4")}, "5 values"),
         ({"ldc": 8}, {}, "must be passed"),
-        ({}, {"a": 256, "b": 512}, "need out"),
+        ({}, {"a": 2**20, "b": 2**21}, "need out"),
     ],
 )
 def test_arguments_must_match_the_spec(changes, arguments, complaint):
@@ -95,6 +95,12 @@ def test_a_bound_plan_reads_its_buffers_anew(standin, on_gpu):
     assert (get(out) == 1).all()
     assert step() is step() is out
     assert_product(get(out), A, B.T, alpha=2, beta=1, c=1)
+
+
+def test_whole_numbers_beside_arrays_are_not_addresses():
+    run = plan(SPEC.replace(scaling="tensor", accumulate=True), device="cpu")
+    assert_product(run(A, B, a_scale=2, b_scale=3, c=1), A, B.T, alpha=6, beta=1, c=1)
+    assert_product(run(A, B, a_scale=1, c=np.ones(15, "f4")), A, B.T, beta=1, c=1)
 
 
 def test_binding_a_copy_is_refused():

@@ -53,6 +53,7 @@ CASES = [
     ("misaligned", "warning", {"alignment": 2}, [{"alignment": 16}]),
     ("misaligned", "info", {"m": 63, "n": 63, "k": 63}, [{"n": 64, "k": 64}]),
     ("misaligned", "error", {**INT8, "k": 4094}, [{"k": 4096}]),
+    ("misaligned", "error", {**INT8, "k": 4095, "lda": 4096, "ldb": 4096}, [{"k": 4096}]),
     ("misaligned", "error", {**FP8, "k": 4104}, [{"k": 4112}]),
     ("bad-layout", "warning", {"dtype": "int8"}, [{"trans_b": True}, {"layout": "col", "trans_a": True}]),
     ("bad-layout", "error", {"dtype": "int8", "m": 60, "n": 60, "k": 60}, [{"trans_b": True}]),

@@ -66,7 +66,7 @@ def test_equal_gemms_compare_equal():
     [
         {"m": -1}, {"m": 1.5}, {"m": True}, {"m": 2**63}, {"dtype": "float"}, {"dtype": "int64"},
         {"dtype": np.dtype(">f4")}, {"lda": 5}, {"trans_a": 3}, {"alignment": 24}, {"alignment": 0},
-        {"algo": 24}, {"compute": "fast"}, {"transb": True}, {"batch": 2, "stride_c": 0},
+        {"algo": 24}, {"compute": "fast"}, {"transb": None}, {"batch": 2, "stride_c": 0},
         {"batch": 2, "stride_c": 19},
     ],
 )  # fmt: skip

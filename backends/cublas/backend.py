@@ -49,6 +49,12 @@ class CublasBackend:
         yield from limits.layout_refusals(spec, env)
 
 
+def needing(workspace_bytes: int, launch: Launcher) -> Launcher:
+    """Tells a plan of several steps what to reserve before its first write."""
+    vars(launch)["workspace_bytes"] = workspace_bytes
+    return launch
+
+
 def lacks(routine: str, since: Version, env: Environment) -> Iterator[Finding]:
     """A loaded library's symbols are looked up; a described one's follow from its version."""
     if routine in env.missing_symbols:
@@ -126,17 +132,17 @@ class ClassicBackend(CublasBackend):
         if swapped:
             at_a, at_b = at_b, at_a
         function, scalars = session.library.untyped(routine), scalar_pointers(scale_dtype(spec))
-        math = _math_mode(spec, session.library.version)
+        math, workspace = _math_mode(spec, session.library.version), session.workspace_for(spec)
 
         def launch(a: int, b: int, out: int, alpha: Scalar, beta: Scalar, stream: int) -> None:
             arguments = template.copy()
             arguments[at_alpha], arguments[at_beta] = scalars[alpha], scalars[beta]
             arguments[at_a], arguments[at_b] = as_pointer(a), as_pointer(b)
             arguments[at_out] = as_pointer(out)
-            if status := function(session.handle(stream, math), *arguments):
+            if status := function(session.handle(stream, math, workspace), *arguments):
                 raise failure(routine, status, spec)
 
-        return launch
+        return needing(workspace, launch)
 
 
 def wants_tensor_op(spec: GemmSpec, version: Version) -> bool:

@@ -8,6 +8,9 @@ from gemm_core import registry
 from gemm_core.backends.cublas.library import Library, load
 from gemm_core.environment import Environment
 from gemm_core.protocols import Gpu
+from gemm_core.spec import GemmSpec
+
+_SMALL_WORKSPACE = 2**20
 
 
 class Handle:
@@ -16,7 +19,7 @@ class Handle:
     def __init__(self, pointer: int) -> None:
         self.pointer = pointer
         self.argument = ctypes.c_void_p.from_param(pointer)
-        self.binding: tuple[int, int] | None = None
+        self.binding: tuple[int, int, int] | None = None
         self.math: int | None = None
 
 
@@ -40,10 +43,17 @@ class Session:
         self.library, self.gpu = library, gpu
         # What the manual recommends (2.4.8).
         self.workspace_bytes = 2**25 if (env.capability or ()) >= (9, 0) else 2**22
-        self._takes_workspace = "cublasSetWorkspace_v2" not in library.missing_symbols
         self._thread = threading.local()
         self._idle: list[Handle] = []
         self._lt: int | None = None
+
+    def workspace_for(self, spec: GemmSpec) -> int:
+        """The bytes to offer a classic call. Each graph owns its workspace, so small is better."""
+        if "cublasSetWorkspace_v2" in self.library.missing_symbols:
+            return 0
+        # Room for the widest partial sums, of as many pieces of k as could be wanted.
+        sums = 16 * spec.batch * spec.m * spec.n * (spec.k // 16 + 1)
+        return _SMALL_WORKSPACE if sums <= _SMALL_WORKSPACE else self.workspace_bytes
 
     def _create(self, routine: str) -> int:
         pointer = ctypes.c_void_p()
@@ -66,21 +76,17 @@ class Session:
             lease = self._thread.lease = _Lease(handle, self._idle)
         return lease.handle
 
-    def handle(self, stream: int, math: int) -> Any:
+    def handle(self, stream: int, math: int, nbytes: int) -> Any:
         """This thread's handle, set up for one call, as a C argument."""
         handle = self.own_handle()
-        workspace = (
-            self.gpu.workspace(stream, self.workspace_bytes).address if self._takes_workspace else 0
-        )
-        if handle.binding != (stream, workspace):
+        workspace = self.gpu.workspace(stream, nbytes).address if nbytes else 0
+        if handle.binding != (stream, workspace, nbytes):
             handle.binding = None
             # In this order: setting the stream drops the workspace.
             self.library.call("cublasSetStream_v2", handle.pointer, stream)
             if workspace:
-                self.library.call(
-                    "cublasSetWorkspace_v2", handle.pointer, workspace, self.workspace_bytes
-                )
-            handle.binding = stream, workspace
+                self.library.call("cublasSetWorkspace_v2", handle.pointer, workspace, nbytes)
+            handle.binding = stream, workspace, nbytes
         if handle.math != math:
             self.library.call("cublasSetMathMode", handle.pointer, math)
             handle.math = math

@@ -112,42 +112,50 @@ def layout_refusals(spec: GemmSpec, env: Environment) -> Iterator[Finding]:
 
 
 def _int8_refusals(spec: GemmSpec) -> Iterator[Finding]:
-    """The manual asks only for multiples of 4. The rest was measured, on cuBLAS 13.1 and an H200.
-
-    Outside TN, cuBLAS may pick a kernel that then refuses the sizes. What is accepted here was
-    accepted in every trial; a little of what is refused here would have run.
-    """
     call = spec if spec.layout == "col" else swap_operands(spec)
-    m, n, k, a_turned, b_turned = call.m, call.n, call.k, call.trans_a != "N", call.trans_b != "N"
-    # cuBLAS turns a packed result of one row into a product with a as the vector.
-    vector = m == 1 and call.ldc == 1 and n > 1
-    fields = ["lda", "ldb"] if not vector else ["ldb" if spec is call else "lda"]
-    fields += ["alignment", *(["stride_a", "stride_b"] if spec.batch > 1 else [])]
-    for field in fields:
-        if getattr(spec, field) % 4:
+    # cuBLAS turns a packed result of one row into a product with its A as the vector.
+    is_vector = call.m == call.ldc == 1 and call.n > 1 and call.batch == 1
+    vector_ld = ("lda" if spec is call else "ldb") if is_vector and call.trans_a == "N" else None
+    strides = ("stride_a", "stride_b") if spec.batch > 1 else ()
+    for field in ("lda", "ldb", "alignment", *strides):
+        if field != vector_ld and getattr(spec, field) % 4:
             yield _refused_multiple(spec, field, getattr(spec, field), 4)
             return
-
-    along_k = a_turned and not b_turned
-    if vector:
-        accepted = (call.lda % 4 == 0 if a_turned else call.lda == 1) and (
-            n % 8 == 0 if b_turned else k % 4 == 0
-        )
-        accepted &= spec.batch == 1 or along_k
-    else:
-        whole_tiles = (
-            spec.batch == 1 and not (a_turned and m % 32) and not n % (8 if b_turned else 32)
-        )
-        in_fours = not (m % 4 or k % 4 or (b_turned and n % 4)) and (k >= 128 or m < 32)
-        accepted = whole_tiles or (k % 4 == 0 if along_k else in_fours)
-    if accepted:
+    if _takes_int8_vector(call) if is_vector else _takes_int8(call):
         return
-    if along_k:
-        field = "k" if k % 4 else "lda" if spec is call else "ldb"
-        yield _refused_multiple(spec, field, getattr(spec, field), 4)
+    if runs_along_k(spec):
+        yield _refused_multiple(spec, "k", spec.k, 4)
     else:
+        message = "cuBLAS may refuse int8 of these sizes unless both inputs are contiguous along k"
+        yield error("bad-layout", message, layout_advice(spec))
+
+
+# The manual asks only for multiples of 4. What follows was measured, on cuBLAS 13.1 and an H200:
+# outside TN, cuBLAS may pick a kernel that then refuses the sizes. All that passes here ran in
+# every trial, and a little that does not pass would have run too.
+def _takes_int8(call: GemmSpec) -> bool:
+    m, n, k, a_turned, b_turned = call.m, call.n, call.k, call.trans_a != "N", call.trans_b != "N"
+    if runs_along_k(call) and k % 4 == 0:
+        return True
+    if call.alignment < 16:
+        return False
+    whole_tiles = call.batch == 1 and not (a_turned and m % 32) and not n % (8 if b_turned else 32)
+    in_fours = not (m % 4 or k % 4 or (b_turned and n % 4)) and (k >= 128 or m < 32)
+    return whole_tiles or in_fours
+
+
+def _takes_int8_vector(call: GemmSpec) -> bool:
+    if call.k % 4 or runs_along_k(call):
+        return call.k % 4 == 0
+    contiguous = call.trans_a != "N" or call.lda == 1
+    return contiguous and call.alignment >= 16 and (call.trans_b == "N" or call.n % 8 == 0)
+
+
+def int8_overrun(spec: GemmSpec) -> Iterator[Finding]:
+    """cuBLAS takes some of these calls, and then adds in whatever lies just past k."""
+    if spec.k % 4:
         yield error(
-            "bad-layout",
-            "cuBLAS may refuse int8 of these sizes unless both inputs are contiguous along k",
-            layout_advice(spec),
+            "misaligned",
+            f"k = {spec.k} is not a multiple of 4, and cuBLAS may then give wrong int8 sums",
+            padding_advice("k", spec.k, 4),
         )

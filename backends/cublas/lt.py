@@ -6,7 +6,7 @@ from ctypes import byref, c_size_t, c_void_p
 from functools import lru_cache
 
 from gemm_core.alignment import misalignments
-from gemm_core.backends.cublas.backend import CublasBackend, as_pointer, lacks
+from gemm_core.backends.cublas.backend import CublasBackend, as_pointer, lacks, needing
 from gemm_core.backends.cublas.handles import Session, session_for
 from gemm_core.backends.cublas.library import failure
 from gemm_core.backends.cublas.lt_descriptors import (
@@ -107,7 +107,6 @@ class Lt(CublasBackend):
         needed, workspace_for = algorithm.workspace_bytes, session.gpu.workspace
         workspace_size = c_size_t.from_param(needed)
 
-        # `_owner` keeps the descriptors alive.
         def launch(
             a: int,
             b: int,
@@ -115,7 +114,6 @@ class Lt(CublasBackend):
             alpha: Scalar,
             beta: Scalar,
             stream: int,
-            _owner: Matmul = matmul,
         ) -> None:
             if swapped:
                 a, b = b, a
@@ -129,8 +127,9 @@ class Lt(CublasBackend):
             if status:
                 raise failure("cublasLtMatmul", status, spec)
 
+        vars(launch)["descriptors"] = matmul  # They must live as long as it does.
         if not (spec.bias or spec.scaling):
-            return launch
+            return needing(needed, launch)
         scales = (
             (B_SCALE_POINTER, A_SCALE_POINTER) if swapped else (A_SCALE_POINTER, B_SCALE_POINTER)
         )
@@ -146,7 +145,7 @@ class Lt(CublasBackend):
                         matmul.operation.set(attribute, c_void_p(address))
                 launch(a, b, out, alpha, beta, stream)
 
-        return launch_fused
+        return needing(needed, launch_fused)
 
 
 def _unfusable(spec: GemmSpec, env: Environment) -> str | None:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
-from gemm_core.backends.cuda.driver import api, attribute, call, outside_capture
+from gemm_core.backends.cuda.driver import api, attribute, call, fail, outside_capture
 from gemm_core.errors import DeviceError, OutOfMemoryError
 from gemm_core.protocols import Memory
 from gemm_core.settings import settings
@@ -24,10 +24,13 @@ class Context:
         self._pool: object = None
 
     def is_current(self) -> bool:
-        return int(self._get_current()[1]) == self._number
+        return int(self._get_current()[1] or 0) == self._number
 
     def activate(self) -> AbstractContextManager[object]:
-        current = int(self._get_current()[1])
+        status, handle = self._get_current()
+        if status:
+            raise fail("cuCtxGetCurrent", status)
+        current = int(handle)
         if not current:
             # A new thread adopts it, as it would on its first call to the CUDA runtime.
             call("cuCtxSetCurrent", self._handle)
@@ -48,7 +51,7 @@ class Context:
         if self._pool is None and attribute(self.index, "MEMORY_POOLS_SUPPORTED"):
             self._pool = self._make_pool()
         return (
-            PooledAllocation(self._pool, nbytes, stream)
+            PooledAllocation(self, self._pool, nbytes, stream)
             if self._pool and nbytes
             else self.allocate(nbytes)
         )
@@ -65,11 +68,11 @@ class Context:
             call("cuMemPoolSetAttribute", pool, threshold, api().cuuint64_t(settings.scratch_limit))
         return pool
 
-    def release(self, routine: str, handle: object) -> None:
+    def release(self, routine: str, *arguments: object) -> None:
         """For finalizers, which run on any thread, at any time, and have nobody to tell."""
         if not self._is_finalizing():
             with suppress(DeviceError), self._pushed(), outside_capture():
-                call(routine, handle)
+                call(routine, *arguments)
 
 
 class Allocation:
@@ -95,10 +98,10 @@ class PooledAllocation:
 
     address = 0
 
-    def __init__(self, pool: object, nbytes: int, stream: int) -> None:
-        self._stream, self._free = stream, api().cuMemFreeAsync
+    def __init__(self, context: Context, pool: object, nbytes: int, stream: int) -> None:
+        self._context, self._stream = context, stream
         self.address = int(call("cuMemAllocFromPoolAsync", nbytes, pool, stream))
 
     def __del__(self) -> None:
         if self.address:
-            self._free(self.address, self._stream)
+            self._context.release("cuMemFreeAsync", self.address, self._stream)

@@ -3,24 +3,27 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from gemm_core.backends.cuda.captures import Captures
 from gemm_core.backends.cuda.context import Context
 from gemm_core.backends.cuda.driver import api, call, outside_capture
 from gemm_core.backends.cuda.graphs import Graph, gpu_seconds
 from gemm_core.backends.cuda.steps import prepare_step
+from gemm_core.errors import DeviceError
 from gemm_core.protocols import Action, Memory
 from gemm_core.steps import Kernel
 
-_STREAMS_PER_THREAD = 16
+# PyTorch's pool has 32 streams of each priority.
+_STREAMS_PER_THREAD = 64
+_SMALLEST_WORKSPACE = 2**20
 
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
         # By stream, the least recently used first. They are freed when the thread ends.
         self.workspaces: dict[int, tuple[int, Memory]] = {}
-        # The (size, workspace) pairs of the graph that we are recording, which will own them.
-        self.recording: list[tuple[int, Memory]] | None = None
 
 
 class CudaGpu(Context):
@@ -30,28 +33,25 @@ class CudaGpu(Context):
         super().__init__(index)
         self.held: deque[Any] = deque()
         self._held_lock = threading.Lock()
-        # Nothing tells us when a caller's graph dies, so what it may use stays for good.
-        self._captured: dict[int, object] = {}
+        self._captures = Captures()
         self._thread = _PerThread()
 
     def prepare(self, step: Kernel) -> Action:
         return prepare_step(step, self.index)
 
     def workspace(self, stream: int, nbytes: int) -> Memory:
-        recording, workspaces = self._thread.recording, self._thread.workspaces
-        if recording is not None:
-            if not recording or recording[-1][0] < nbytes:
-                recording.append((nbytes, self.allocate(nbytes)))
-            return recording[-1][1]
+        # Each graph has its own, because two of them may be replayed at once.
+        capture = self._captures.on(stream) if self.is_capturing(stream) else None
+        workspaces = capture.workspaces if capture else self._thread.workspaces
         entry = workspaces.get(stream)
         if entry is None or entry[0] < nbytes:
-            size = 1 << (max(nbytes, 2**22) - 1).bit_length()
+            size = 1 << (max(nbytes, _SMALLEST_WORKSPACE) - 1).bit_length()
             entry = size, self.allocate(size)
+            if capture:
+                capture.owned.append(entry)
         workspaces.pop(stream, None)
         workspaces[stream] = entry
-        if self.is_capturing(stream):
-            self._captured[id(entry[1])] = entry[1]
-        elif len(workspaces) > _STREAMS_PER_THREAD:
+        if len(workspaces) > _STREAMS_PER_THREAD:
             del workspaces[next(iter(workspaces))]
         return entry[1]
 
@@ -71,6 +71,12 @@ class CudaGpu(Context):
             call("cuCtxSynchronize")
         else:
             call("cuStreamSynchronize", stream)
+
+    def settle(self) -> None:
+        # Freeing waits for the device too, and unlike synchronizing, it breaks nobody's capture.
+        if not self._is_finalizing():
+            with suppress(DeviceError):
+                self.allocate(1)
 
     def is_capturing(self, stream: int) -> bool:
         # The default stream cannot be captured.
@@ -97,11 +103,12 @@ class CudaGpu(Context):
 
     def hold(self, stream: int, owners: object) -> None:
         if self.is_capturing(stream):
-            self._captured[id(owners)] = owners
+            self._captures.on(stream).owned.append(owners)
         else:
             self.held.append((self._mark(stream), owners))
 
     def release_finished(self) -> None:
+        self._captures.release_ended()
         if not self.held or not self._held_lock.acquire(blocking=False):
             return
         try:
@@ -114,12 +121,7 @@ class CudaGpu(Context):
             self._held_lock.release()
 
     def record(self, work: Callable[[int], None]) -> Graph:
-        owned: list[tuple[int, Memory]] = []
-        self._thread.recording = owned
-        try:
-            return Graph(self, work, owned)
-        finally:
-            self._thread.recording = None
+        return Graph(self, work)
 
     def seconds(self, work: Callable[[int], None]) -> float:
         def record(repeats: int) -> Graph:

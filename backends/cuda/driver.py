@@ -32,6 +32,8 @@ def fail(routine: str, status: Any) -> DeviceError:
     message = f"{routine} failed with {status.name}"
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
         return OutOfMemoryError(f"{message}: the GPU is full")
+    if status.name == "CUDA_ERROR_NOT_INITIALIZED":
+        message += ": a forked child cannot use its parent's GPU, so start it with `spawn`"
     if any(word in status.name for word in _STICKY):
         message += (
             ": a kernel of this process has crashed, and the GPU is unusable until it restarts"

@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 from gemm_core.backends.cuda.context import Context
 from gemm_core.backends.cuda.driver import api, call, fail, outside_capture
@@ -13,12 +12,10 @@ _MOST_REPEATS = 50
 
 
 class Graph:
-    """`owned` is what the recorded work needs to stay alive."""
-
     _handle = None
 
-    def __init__(self, context: Context, work: Callable[[int], None], owned: list[Any]) -> None:
-        self._context, self._owned = context, owned
+    def __init__(self, context: Context, work: Callable[[int], None]) -> None:
+        self._context = context
         with outside_capture(), ExitStack() as cleanup:
             stream = call("cuStreamCreate", int(api().CUstream_flags.CU_STREAM_NON_BLOCKING))
             cleanup.callback(api().cuStreamDestroy, stream)

@@ -20,9 +20,11 @@ def layout_and_alignment(spec: GemmSpec, env: Environment) -> Results:
     if not has_product(spec) or undefined_product(spec):
         return
     refusals = list(limits.layout_refusals(spec, env))
+    integer = spec.dtype == "int8" and (spec.compute == "int32" or spec.scaling)
+    if integer and all(finding.code != "misaligned" for finding in refusals):
+        refusals += limits.int8_overrun(spec)
     yield from refusals
     refused = {finding.code for finding in refusals}
-    integer = spec.dtype == "int8" and (spec.compute == "int32" or spec.scaling)
     if integer and "bad-layout" not in refused and not limits.runs_along_k(spec):
         products = spec.batch * spec.m * spec.n * spec.k
         large = min(spec.m, spec.n) >= _THINNEST_INT8 and products >= _FEWEST_INT8_PRODUCTS
@@ -41,7 +43,7 @@ def layout_and_alignment(spec: GemmSpec, env: Environment) -> Results:
             _SLOWDOWN * fast, fast + _LOST_TIME
         )
         # An extent explains the leading dimension that follows from it.
-        named = [fault for fault in faults if fault.field in "mnk"] or faults
+        named = [fault for fault in faults if fault.field in ("m", "n", "k")] or faults
         worst = {fault.field: fault for fault in named}.values()
         what = " and ".join(
             f"{each.field} = {each.value} is not a multiple of {each.multiple}" for each in worst
@@ -67,7 +69,8 @@ TEXTS = (
         "A contiguous extent, a leading dimension, a batch stride or an address is not a multiple "
         "of 16 bytes.",
         "The fastest tensor-core kernels need all of them to be, and the others can run at an "
-        "eighth of the speed. For fp8, and below 4 bytes for int8, cuBLAS refuses the call. "
+        "eighth of the speed. For fp8, and below 4 bytes for int8, cuBLAS refuses the call, "
+        "or, for an int8 k that is no multiple of 4, may give wrong numbers. "
         "Padding only the leading dimension gains nothing.",
         "gemm-doctor check -m 4096 -n 50257 -k 768 --dtype bf16 --trans-b T --gpu H100",
         "Pad the extent, as in a vocabulary of 50264. "

@@ -15,7 +15,29 @@ from gemm_core.dtypes import DTYPES, dtype_name
 from gemm_core.environment import parse_device
 from gemm_core.errors import OperandError
 from gemm_core.memory import as_numpy, raw_view
+from gemm_core.protocols import Gpu
 from gemm_core.steps import Buffer, Region, packed_strides
+
+
+class _Storage:
+    """Memory that is freed in the order of the default stream, unless others have its address."""
+
+    shared = False
+
+    def __init__(self, gpu: Gpu, nbytes: int) -> None:
+        self._gpu = gpu
+        with gpu.activate(), gpu.outside_capture():
+            self.memory = gpu.scratch(nbytes, 0)
+
+    def share(self) -> None:
+        """Others use streams of their own, so we wait for the GPU now, and again before freeing."""
+        self.shared = True
+        with self._gpu.activate():
+            self._gpu.synchronize()
+
+    def __del__(self) -> None:
+        if self.shared:
+            self._gpu.settle()
 
 
 class DeviceArray:
@@ -40,7 +62,7 @@ class DeviceArray:
             raise OperandError(f"no DeviceArray has shape {extents} on device {device or 'cuda'!r}")
         self._region = Region(Buffer.A, 0, name, extents, packed_strides(extents))
         self._gpu = registry.gpus().device(index)
-        self._memory = self._gpu.allocate(self.nbytes)
+        self._storage = _Storage(self._gpu, self.nbytes)
 
     @classmethod
     def from_numpy(cls, array: Any, device: int | str | None = None) -> "DeviceArray":
@@ -49,8 +71,7 @@ class DeviceArray:
         data = np.asarray(source.keepalive, order="C")
         result = cls(data.shape, source.region.dtype, device)
         with result._gpu.activate():
-            result._gpu.upload(result.address, data.ctypes.data, data.nbytes, 0)
-            result._gpu.synchronize(0)
+            result._gpu.upload(result._address, data.ctypes.data, data.nbytes, 0)
         return result
 
     def to_numpy(self) -> np.ndarray[Any, Any]:
@@ -58,7 +79,7 @@ class DeviceArray:
         data = np.empty(self.nbytes, np.uint8)
         with self._gpu.activate():
             self._gpu.synchronize()
-            self._gpu.download(data.ctypes.data, self.address, self.nbytes, 0)
+            self._gpu.download(data.ctypes.data, self._address, self.nbytes, 0)
         return as_numpy(self._region, data.ctypes.data, data)
 
     @property
@@ -76,7 +97,13 @@ class DeviceArray:
     @property
     def address(self) -> int:
         """The device address of the first element."""
-        return self._memory.address
+        if not self._storage.shared:
+            self._storage.share()
+        return self._address
+
+    @property
+    def _address(self) -> int:
+        return self._storage.memory.address
 
     @property
     def device(self) -> int:
@@ -103,17 +130,13 @@ class DeviceArray:
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device})"
 
-    def _wait(self) -> None:
-        with self._gpu.activate():
-            self._gpu.synchronize()
-
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self.dtype.type.__module__ != "numpy":
             raise AttributeError(
                 f"__cuda_array_interface__ has no name for {self.dtype}: use DLPack"
             )
-        self._wait()
+        self._storage.share()
         return {
             "version": 3,
             "shape": self.shape,
@@ -136,11 +159,10 @@ class DeviceArray:
     ) -> Any:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a DeviceArray is exported only in place: use to_numpy() for a copy")
-        if stream != -1:
-            self._wait()
+        self._storage.share()
         # NumPy builds the capsule, over an address that it never reads, and we relabel it. Its
         # deleter is in C, so a consumer may call it on any thread, and during shutdown.
-        view: Any = raw_view(self._region, self.address, self._memory)
+        view: Any = raw_view(self._region, self._address, self._storage)
         versioned = max_version and np.lib.NumpyVersion(np.__version__) >= "2.1.0"
         capsule = view.__dlpack__(max_version=max_version) if versioned else view.__dlpack__()
         tensor, _ = dlpack.open_capsule(capsule)
@@ -154,7 +176,7 @@ class DeviceArrayAdapter(Adapter):
 
     def read(self, array: DeviceArray, buffer: Buffer) -> Operand:
         region = array._region._replace(buffer=buffer)
-        return Operand(region, array.address, array.device, self, array, stream=0)
+        return Operand(region, array._address, array.device, self, array, stream=0)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: int | None) -> Any:
         return DeviceArray(shape, dtype, device)

@@ -22,6 +22,7 @@ from gemm_core.steps import Buffer, Region
 TYPES = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
 _NAMES = {dtype: name for name, dtype in TYPES.items()}
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 _grad_enabled = torch.is_grad_enabled
 
 
@@ -82,6 +83,8 @@ class TorchAdapter(Adapter):
             raise OperandError(f"{name} is a sparse or nested tensor: give a dense one")
         if array.dtype not in _NAMES:
             raise unsupported_dtype(buffer, array.dtype, "{}.to(torch.float32)")
+        if torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY_MODE) is not None:
+            raise OperandError(f"{name} is being traced, and a plan would leave no trace: use gemm")
         dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
         if dual:
             raise OperandError(

@@ -5,6 +5,7 @@ from itertools import product
 from math import gcd
 from typing import NamedTuple
 
+from gemm_core.alignment import ALIGNMENT
 from gemm_core.dtypes import DTYPES, sum_dtype
 from gemm_core.remedies.recipe import Recipe
 from gemm_core.remedies.split import SplitScratch
@@ -152,7 +153,7 @@ class Panels:
             for size, extent in zip(layout.block, self._whole, strict=True)
         ]
         batch, m, n, k = steps
-        alignment = 256
+        alignment = ALIGNMENT
         for panel, source, moves in (
             (layout.a, recipe.a, (batch, m, k)),
             (layout.b, recipe.b, (batch, k, n)),
@@ -164,7 +165,7 @@ class Panels:
                     move * stride * size for move, stride in zip(moves, source.strides, strict=True)
                 ]
                 alignment = gcd(alignment, recipe.spec.alignment, *offsets)
-        return min(alignment, 16)
+        return alignment
 
     def _spec(self, size: Block) -> GemmSpec:
         recipe, layout, spec = self._recipe, self._layout, self._recipe.spec

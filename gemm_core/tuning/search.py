@@ -59,8 +59,10 @@ def _decisions(request: Request) -> Iterator[Decision]:
 def tune(request: Request) -> Tuned:
     """The request must be one that the planner accepts, for a GPU of this process."""
     request = request._replace(views=NO_VIEWS)
-    trial, candidates = Trial(request.spec, request.env), []
-    with registry.gpus().device(request.env.device).activate():
+    gpu, candidates = registry.gpus().device(request.env.device), []
+    # The caller may be capturing a graph, which trials are no part of.
+    with gpu.activate(), gpu.outside_capture():
+        trial = Trial(request.spec, request.env)
         for decision in _decisions(request):
             try:
                 candidates.append(

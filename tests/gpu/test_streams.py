@@ -1,12 +1,16 @@
 """Streams, threads, graphs and lifetimes."""
 
 import gc
+import subprocess
+import sys
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from gemm_core import DeviceArray, GemmSpec, gemm, plan, plan_for
+from gemm_core import DeviceArray, GemmSpec, gemm, plan, plan_for, registry
 
 pytestmark = pytest.mark.gpu
 NAP = 200_000_000  # GPU cycles: a tenth of a second
@@ -101,12 +105,92 @@ def test_inside_a_capture_by_a_thread_that_then_ends(torch, randn, error, backen
 
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(capture).result()
-    for _ in range(20):  # Enough streams to evict every workspace.
+    for _ in range(4):  # These would be given the graph's workspace, had it been freed.
         gemm(a, b, backend=backend, stream=torch.cuda.Stream())
     torch.cuda.synchronize()
     a.normal_()
     graph.replay()
     assert error(result, a, b) < FLOAT16
+
+
+@pytest.mark.parametrize("backend", ["lt", "gemm_ex"])
+def test_two_graphs_may_be_replayed_at_once(torch, randn, backend):
+    runs = []
+    for _ in range(2):
+        a, b = randn(64, 65536), randn(65536, 64)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            results = [gemm(a, b, backend=backend) for _ in range(20)]
+        runs.append((graph, torch.cuda.Stream(), results, gemm(a, b, backend=backend), a, b))
+    for _ in range(30):
+        torch.cuda.synchronize()
+        for graph, stream, *_ in runs:
+            with torch.cuda.stream(stream):
+                graph.replay()
+        torch.cuda.synchronize()
+        assert all(torch.equal(each, run[3]) for run in runs for each in run[2])
+
+
+def test_a_graph_takes_its_workspace_with_it(torch, randn):
+    a, b = randn(64, 65536), randn(65536, 64)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        gemm(a, b, backend="gemm_ex")
+    captures = registry.gpus().device(None)._captures._by_id
+    workspace = weakref.ref(captures[max(captures)].owned[0][1])
+    gemm(a, b, c=b[0])
+    assert workspace()
+    del graph
+    for _ in range(500):  # The driver tells us from a thread of its own.
+        gemm(a, b, c=b[0])
+        if not workspace():
+            return
+        time.sleep(0.01)
+    pytest.fail("the workspace outlived its graph")
+
+
+def test_tuning_inside_a_capture(torch, randn, error):
+    a, b = randn(64, 64), randn(64, 64)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = gemm(a, b, tune=True)
+    graph.replay()
+    assert error(result, a, b) < FLOAT16
+
+
+def test_a_bound_plan_on_a_given_stream_waits_for_its_operands(torch, randn, error):
+    a, b, late, stream = randn(64, 64), randn(64, 64), randn(64, 64), torch.cuda.Stream()
+    step = plan_for(a, b).bind(a, b, stream=stream)
+    torch.cuda._sleep(NAP)
+    a.copy_(late)
+    result = step()
+    stream.synchronize()
+    assert error(result, late, b) < FLOAT16
+
+
+def test_our_own_arrays_wait_only_if_others_have_their_address(torch):
+    a = DeviceArray.from_numpy(np.ones((64, 64), "f4"))
+    gemm(gemm(a, a), a)
+    torch.cuda._sleep(NAP)
+    result = gemm(gemm(a, a), a)
+    assert not torch.cuda.default_stream().query()
+    assert (result.to_numpy() == 64**2).all()
+
+    tensor, stream = torch.from_dlpack(result), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(NAP)
+    del result, tensor
+    assert stream.query()
+
+
+def test_a_forked_child_falls_back_on_the_cpu():
+    program = """
+import os, numpy, gemm_core
+x = numpy.ones((4096, 4096), "f4")
+assert gemm_core.plan_for(x, x).backend != "numpy"
+gemm_core.gemm(x, x)
+if not os.fork():
+    os._exit(0 if (gemm_core.gemm(x, x) == 4096).all() else 1)
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
 
 
 def test_inside_a_cupy_capture(torch, randn, error):
@@ -156,6 +240,7 @@ def test_a_bound_plan(torch, randn, error, backend, m, n, k):
 
 def test_freeing_our_memory_does_not_break_a_capture(torch, randn, error):
     a, b, doomed = randn(64, 64), randn(64, 64), [DeviceArray(1024, "fp32")]
+    assert doomed[0].address
     doomed.append(plan_for(a, b).bind(a, b))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         doomed.clear()

@@ -77,6 +77,9 @@ class HostGpu(Cpu):
     def synchronize(self, stream=None):
         self.events.append(("synchronize", stream))
 
+    def settle(self):
+        pass
+
     def order(self, earlier, later):
         self.events.append(("order", earlier, later))
 
