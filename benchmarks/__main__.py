@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks import calls, models, number_types, shapes
+from benchmarks import calls, host, models, number_types, shapes
 from benchmarks.shapes import Row
 from gemm_core import Environment, configure
 
@@ -17,7 +17,8 @@ PARTS = {
     for part in (
         calls.repeat_calls, calls.first_calls, shapes.aligned, shapes.misaligned,
         shapes.random_shapes, number_types.int8, number_types.split, number_types.float16,
-        number_types.long_k, shapes.rivals, models.gpt2,
+        number_types.long_k, host.host_rivals, host.host_choice, host.out_of_core,
+        shapes.rivals, models.gpt2,
     )
 }  # fmt: skip
 _MOST_ROWS = 25

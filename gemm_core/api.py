@@ -12,7 +12,7 @@ from gemm_core.eager import SHORTCUTS, prepare, run
 from gemm_core.environment import Environment
 from gemm_core.findings import Report
 from gemm_core.lowering import Wishes
-from gemm_core.operands import Arguments
+from gemm_core.operands import Arguments, read_call
 from gemm_core.options import parse_options
 from gemm_core.planner import Request
 from gemm_core.plans import ArrayPlan, Plan
@@ -95,7 +95,13 @@ def gemm(
         settings = settings_of(wishes, backend, device, remedies, strict, ignore, tune)
         return through_operator(arguments, wishes, settings)
     options = parse_options(backend, device, remedies, strict, ignore, tune)
-    return run(arguments, wishes, options, key)
+    if (dask := _modules.get("dask.array")) and any(
+        isinstance(each, dask.Array) for each in arguments
+    ):
+        from gemm_core.lazy import lazy_gemm
+
+        return lazy_gemm(arguments, wishes, options)
+    return run(read_call(arguments, options, None, out_dtype), wishes, options, key)
 
 
 def _concerns_torch(torch: Any, arguments: Arguments, tracing: bool) -> bool:
@@ -141,11 +147,11 @@ def plan_for(
     """The plan that `gemm` would run with these arguments, copies included. Nothing is written."""
     wishes = Wishes(trans_a, trans_b, out_dtype, compute, activation, algo)
     arguments = Arguments(a, b, out, bias, a_scale, b_scale, c, alpha, beta, stream)
+    options = parse_options(backend, device, remedies, strict, ignore, tune)
     torch = _modules.get("torch")
     with torch.no_grad() if torch else nullcontext():  # Nothing runs, so no gradient is lost.
-        job, _ = prepare(
-            arguments, wishes, parse_options(backend, device, remedies, strict, ignore, tune)
-        )
+        call = read_call(arguments, options, None, out_dtype)
+    job, _ = prepare(call, wishes, options)
     job.scalars()
     return ArrayPlan(job, wishes)
 

@@ -1,7 +1,6 @@
 """Estimates of how long work takes, in microseconds, from the constants in data/costs.toml."""
 
 from gemm_core.alignment import ALIGNMENT, tensor_core_inputs
-from gemm_core.dtypes import DOUBLES, DTYPES
 from gemm_core.environment import Environment
 from gemm_core.spec import GemmSpec
 from gemm_core.steps import round_up
@@ -38,12 +37,3 @@ def copy_time(nbytes: int) -> float:
 
 def margin(env: Environment) -> float:
     return float(table("costs")["margin"]["measured" if env.cc == "9.0" else "other"])
-
-
-def worth_a_trip(products: int, nbytes: int, dtype: str) -> bool:
-    """Whether host arrays are multiplied sooner on the GPU, transfers included."""
-    host = table("costs")["host"]
-    operations = 2 * products * (4 if DTYPES[dtype].kind == "complex" else 1)
-    # NumPy sums int8 in float64, and the narrow floats in float32.
-    rate = host["float64_rate"] * (1 if dtype in (*DOUBLES, "int8") else 2)
-    return bool(operations / rate / 1e6 > host["latency"] + nbytes / host["bandwidth"] / 1e6)

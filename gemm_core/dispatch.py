@@ -6,11 +6,11 @@ from typing import Any
 
 from gemm_core import registry
 from gemm_core.caches import Cache
-from gemm_core.costs import worth_a_trip
 from gemm_core.dtypes import DTYPES
 from gemm_core.environment import HOST, Environment
 from gemm_core.errors import OperandError
 from gemm_core.framing import Framing, Geometry
+from gemm_core.host.rates import shipped_rates, worth_a_trip
 from gemm_core.launching import Job
 from gemm_core.lowering import Wishes, lower
 from gemm_core.memory import overlaps_itself
@@ -20,12 +20,12 @@ from gemm_core.planner import Decision, Request, decide
 from gemm_core.routines import Routine
 from gemm_core.spec import GemmSpec
 from gemm_core.steps import Buffer, Region
-from gemm_core.transfers import travelling_layout
-from gemm_core.tuning.cache import tuned_choice
+from gemm_core.tuning.cache import tuned_choice, tuned_host_rates
 from gemm_core.tuning.search import tune
 from gemm_core.verdicts import enforce
 
 _routines: Cache[Hashable, Routine] = Cache(2048)
+_FEWEST_TRAVELLING_PRODUCTS = 2**26
 _PLAIN_GEMM = GemmSpec(m=1, n=1, k=1, dtype="float32")
 
 
@@ -81,13 +81,11 @@ def request_for(spec: GemmSpec, env: Environment | None, options: Options) -> Re
     return Request(spec, env, options)
 
 
-def geometry_of(call: Call, travels: bool, keep: tuple[Buffer, ...] = ()) -> Geometry:
-    """`travels` if host arrays go to a GPU, where all but those in `keep` lose their gaps."""
+def geometry_of(call: Call) -> Geometry:
     regions: list[Region | None] = [None] * Buffer.SCRATCH
     alignments = [16] * Buffer.SCRATCH
     for buffer, operand in call.operands.items():
-        repacked = travels and buffer not in keep
-        regions[buffer] = travelling_layout(operand.region) if repacked else operand.region
+        regions[buffer] = operand.region
         if operand.device is not None:
             alignments[buffer] = gcd(operand.address, 16)
     return Geometry(tuple(regions), tuple(alignments), call.scaled, call.alpha == 0, call.beta == 0)
@@ -106,8 +104,11 @@ def place(call: Call, wishes: Wishes, options: Options) -> tuple[Environment, bo
         k, shared = a.shape[-2 if turned else -1], min(prod(a.shape[:-2]), prod(b.shape[:-2]))
         products = sizes[0] * sizes[1] // (k * shared)
         nbytes = (sum(sizes) + products // k) * DTYPES[a.dtype].size
-        if worth_a_trip(products, nbytes, a.dtype) and registry.gpus().count():
-            return registry.gpus().environment(None), True
+        # Below this no machine gains, and looking costs a small program half a second.
+        if products >= _FEWEST_TRAVELLING_PRODUCTS and registry.gpus().count():
+            env = registry.gpus().environment(None)
+            if worth_a_trip(tuned_host_rates(env) or shipped_rates(), products, nbytes, a.dtype):
+                return env, True
     return HOST, False
 
 
@@ -119,8 +120,8 @@ def job_for(call: Call, wishes: Wishes, options: Options, env: Environment) -> J
         )
     check_overlap(call.operands)
     on_gpu = env.device is not None
-    geometry = geometry_of(call, on_gpu and call.lead.device is None)
-    key: Any = (geometry, wishes, options, env.device, env is HOST)
+    geometry = geometry_of(call)
+    key: Any = (geometry, wishes, options, env.device, env is HOST, call.lead.device)
     try:
         routine = _routines.get(key)
     except TypeError:
@@ -130,7 +131,6 @@ def job_for(call: Call, wishes: Wishes, options: Options, env: Environment) -> J
     if routine is None:
         framing = lower(geometry, wishes)
         decision = enforce(decision_for(request_of(framing, env, options)))
-        device = gpu or registry.cpu()
-        with device.activate():
-            routine = _routines.keep(key, Routine(framing, decision, device))
+        with (gpu or registry.cpu()).activate():
+            routine = _routines.keep(key, Routine(framing, decision, gpu, call.lead.device is None))
     return Job(routine, call, geometry, gpu, repeated)

@@ -4,18 +4,19 @@ from gemm_core.caches import Cache
 from gemm_core.dispatch import job_for, place
 from gemm_core.environment import HOST
 from gemm_core.errors import CublasError, DeviceError, IncompatibleError
+from gemm_core.host.pipeline import PARTLY_WRITTEN
 from gemm_core.launching import Job, launch
 from gemm_core.lowering import Wishes
-from gemm_core.operands import Arguments, read_call
+from gemm_core.operands import Call
 from gemm_core.options import Options
-from gemm_core.shortcuts import Shortcut, make_shortcut
+from gemm_core.shortcuts import Shortcut, make_host_shortcut, make_shortcut
+from gemm_core.steps import Buffer
 
 SHORTCUTS: Cache[object, Shortcut] = Cache(2048)
 
 
-def prepare(arguments: Arguments, wishes: Wishes, options: Options) -> tuple[Job, bool]:
+def prepare(call: Call, wishes: Wishes, options: Options) -> tuple[Job, bool]:
     """The job, and whether the CPU may take over because the GPU was only our own choice."""
-    call = read_call(arguments, options, out_dtype=wishes.out_dtype)
     env, optional = place(call, wishes, options)
     try:
         return job_for(call, wishes, options, env), optional
@@ -25,16 +26,20 @@ def prepare(arguments: Arguments, wishes: Wishes, options: Options) -> tuple[Job
     return job_for(call, wishes, options, HOST), False
 
 
-def run(arguments: Arguments, wishes: Wishes, options: Options, key: object) -> object:
+def run(call: Call, wishes: Wishes, options: Options, key: object) -> object:
     """`key` is where the caller will look for a shortcut, or None if it will not."""
-    job, optional = prepare(arguments, wishes, options)
+    job, optional = prepare(call, wishes, options)
     try:
         result = launch(job)
-    except (CublasError, DeviceError):  # A host `out` is written only when all has gone well.
-        if not optional:
+    except (CublasError, DeviceError) as problem:
+        # To start again would apply beta twice to whatever the GPU had finished.
+        in_place = call.beta != 0 and Buffer.C not in call.operands
+        if not optional or (in_place and PARTLY_WRITTEN in getattr(problem, "__notes__", ())):
             raise
-        return launch(job_for(job.call, wishes, options, HOST))
+        return launch(job_for(call, wishes, options, HOST))
     # Many shapes are seen only once, so the shortcut waits for the second call.
-    if key is not None and job.repeated and (shortcut := make_shortcut(job)):
-        SHORTCUTS.keep(key, shortcut)
+    if key is not None and job.repeated:
+        shortcut = make_shortcut(job) if job.gpu else make_host_shortcut(job, wishes)
+        if shortcut:
+            SHORTCUTS.keep(key, shortcut)
     return result

@@ -9,7 +9,12 @@ class GemmError(Exception):
 
 
 class OperandError(GemmError, ValueError):
-    """An argument is wrong. Nothing has been written."""
+    """An argument is wrong. Nothing has been written.
+
+    From `gemm_core.blas`, `parameter` is BLAS's number for the argument.
+    """
+
+    parameter: int | None = None
 
 
 class IncompatibleError(GemmError):

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from gemm_core import registry
 from gemm_core.environment import HOST
 from gemm_core.planner import Decision
-from gemm_core.protocols import Action, Device, Launcher, Scalar
+from gemm_core.protocols import Action, Device, Gpu, Launcher, Scalar
 from gemm_core.remedies.direct import Direct
 from gemm_core.spec import GemmSpec
 from gemm_core.steps import Buffer, Multiply, Step
@@ -36,7 +36,7 @@ class Program:
                 launcher = backend.prepare(spec, env)
             self._launchers[spec] = launcher
         needs = [getattr(each, "workspace_bytes", 0) for each in self._launchers.values()]
-        self.workspace_bytes: int = max(needs, default=0)
+        self._workspace_bytes: int = max(needs, default=0)
 
         # The backend's own launcher, if that is all there is to run.
         self.direct: Launcher | None = None
@@ -48,6 +48,11 @@ class Program:
         else:
             actions = [self._prepare(step) for step in islice(self._steps(), _KEPT_STEPS + 1)]
             self._actions = actions if len(actions) <= _KEPT_STEPS else None
+
+    def reserve(self, stream: int) -> None:
+        """Take now what would otherwise be allocated after the first write."""
+        if self._workspace_bytes:
+            cast(Gpu, self._device).workspace(stream, self._workspace_bytes)
 
     def run(self, addresses: Sequence[int], alpha: Scalar, beta: Scalar, stream: int) -> None:
         if self.direct:

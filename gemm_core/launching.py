@@ -7,13 +7,11 @@ from gemm_core.arrays.adapter import Borrowed, Operand
 from gemm_core.arrays.lookup import adapter_for
 from gemm_core.errors import OutOfMemoryError
 from gemm_core.framing import Geometry
-from gemm_core.memory import byte_range
 from gemm_core.operands import Call, Operands
 from gemm_core.protocols import Gpu, Memory, Scalar
 from gemm_core.routines import Routine
 from gemm_core.scalars import fitted
 from gemm_core.steps import Buffer
-from gemm_core.transfers import download, upload
 
 
 class Job(NamedTuple):
@@ -62,13 +60,11 @@ def launch(job: Job) -> Any:
     alpha, beta = job.scalars()
     with job.routine.device.activate():
         operands = job.with_out()
-        if job.gpu is None:
+        if job.gpu is None or job.call.lead.device is None:
             cpu, addresses = job.routine.device, addresses_of(operands)
             run_with_scratch(
                 job.routine, lambda size: cpu.scratch(size, 0), addresses, alpha, beta, 0
             )
-        elif job.call.lead.device is None:
-            _run_on_a_trip(job, job.gpu, operands, alpha, beta)
         else:
             _run_in_place(job, job.gpu, operands, alpha, beta)
         out = operands[Buffer.OUT]
@@ -123,21 +119,3 @@ def _run_in_place(job: Job, gpu: Gpu, operands: Operands, alpha: Scalar, beta: S
     elif others or waits:
         # Their owners know nothing of this stream, and would reuse the memory too soon.
         gpu.hold(stream, (operands, scratch if isinstance(scratch, Borrowed) else None))
-
-
-def _run_on_a_trip(job: Job, gpu: Gpu, operands: Operands, alpha: Scalar, beta: Scalar) -> None:
-    out = operands[Buffer.OUT]
-    unread = {Buffer.A, Buffer.B} if alpha == 0 else set()
-    if beta == 0 or Buffer.C in operands:
-        unread.add(Buffer.OUT)
-    if beta == 0:
-        unread.add(Buffer.C)
-    addresses, copies = [0] * len(Buffer), {}
-    for buffer, operand in operands.items():
-        layout = job.geometry.regions[buffer] or operand.region
-        memory = gpu.scratch(byte_range(layout)[1], 0)
-        addresses[buffer], copies[buffer] = memory.address, (layout, memory)
-        if buffer not in unread:
-            upload(gpu, operand.region, operand.address, layout, memory)
-    run_with_scratch(job.routine, lambda nbytes: gpu.scratch(nbytes, 0), addresses, alpha, beta, 0)
-    download(gpu, out.region, out.address, *copies[Buffer.OUT])

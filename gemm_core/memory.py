@@ -1,5 +1,7 @@
 """Regions as addresses: their extent, whether two overlap, and NumPy views of them."""
 
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -87,3 +89,12 @@ def broadcast(region: Region, shape: tuple[int, ...]) -> Region | None:
             return None
         strides.append(stride if extent == wanted else 0)
     return region._replace(shape=shape, strides=tuple(strides))
+
+
+def blocks(shape: tuple[int, ...], sizes: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
+    return product(
+        *(
+            [slice(start, start + size) for start in range(0, extent, size)]
+            for extent, size in zip(shape, sizes, strict=True)
+        )
+    )

@@ -100,7 +100,7 @@ def read_call(
         raise OperandError(
             f"out cannot be written, as {out.read_only}: leave it out, or pass another"
         )
-    _check_places(operands, options)
+    check_places(operands, options)
     c = operands.get(Buffer.C)
     if c and out and c.address == out.address and _elements(c.region) == _elements(out.region):
         del operands[Buffer.C]  # It is out itself, which beta scales in place.
@@ -175,7 +175,7 @@ def _place(device: int | None) -> str:
     return "the host" if device is None else f"cuda:{device}"
 
 
-def _check_places(operands: Operands, options: Options) -> None:
+def check_places(operands: Operands, options: Options) -> None:
     device = operands[Buffer.A].device
     for buffer, operand in operands.items():
         if operand.device != device:

@@ -39,6 +39,8 @@ class Request(NamedTuple):
     views: Views = NO_VIEWS
     # Scratch memory that the caller of the plan needs for itself.
     reserved: int = 0
+    # A bound on scratch memory below the configured one.
+    most_scratch: int | None = None
 
 
 class Decision(NamedTuple):
@@ -120,7 +122,7 @@ class _Planner:
         return None
 
     def decide(self) -> Decision:
-        spec, env, options, views, reserved = self.request
+        spec, env, options, views, reserved, most_scratch = self.request
         findings, unchecked = run_rules(spec, env)
         schedule: Schedule = Direct(spec, views[2])
         remedies: tuple[str, ...] = ()
@@ -130,7 +132,7 @@ class _Planner:
         if not has_product(spec):
             chosen = [chosen[0] or self.select(_as_single_product(spec))]
         elif not ordinary and undefined_product(spec) is None:
-            limit = settings.scratch_limit
+            limit = min(settings.scratch_limit, most_scratch or settings.scratch_limit)
             recipe = plain_recipe(spec, views, max(limit - reserved, limit // 4))
             amended, remedies, cures, errors = amend(
                 recipe,

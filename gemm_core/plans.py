@@ -21,7 +21,6 @@ from gemm_core.planner import Decision
 from gemm_core.routines import Routine
 from gemm_core.shortcuts import Shortcut, make_shortcut, with_vectors
 from gemm_core.spec import GemmSpec, derive
-from gemm_core.steps import Buffer
 from gemm_core.verdicts import enforce, report_of
 
 
@@ -30,7 +29,7 @@ class Plan:
 
     def __init__(self, decision: Decision) -> None:
         self._decision = decision
-        self._routines: Cache[Geometry, Routine] = Cache(16)
+        self._routines: Cache[tuple[Geometry, bool], Routine] = Cache(16)
         self._shortcuts: Cache[Hashable, Shortcut] = Cache(16)
 
     @property
@@ -149,16 +148,17 @@ class Plan:
         fit_matrices(call.operands, self._expected)
         check_overlap(call.operands)
         gpu = registry.gpus().device(env.device) if self._is_live else None
-        travels = gpu is not None and call.lead.device is None
-        geometry = geometry_of(call, travels, keep=(Buffer.A, Buffer.B, Buffer.OUT))
-        routine = self._routines.get(geometry)
+        geometry = geometry_of(call)
+        on_host = call.lead.device is None
+        routine = self._routines.get((geometry, on_host))
         if routine is None:
             framing, decision = fit(self.spec, self._expected, geometry), self._decision
             if framing.spec != self.spec or framing.scratch_bytes:
                 decision = enforce(decision_for(request_of(framing, env, request.options)))
-            device = gpu or registry.cpu()
-            with device.activate():
-                routine = self._routines.keep(geometry, Routine(framing, decision, device))
+            with (gpu or registry.cpu()).activate():
+                routine = self._routines.keep(
+                    (geometry, on_host), Routine(framing, decision, gpu, on_host)
+                )
         return Job(routine, call, geometry, gpu)
 
 

@@ -69,6 +69,15 @@ class Graph(Protocol):
     def launch(self) -> Callable[[int], None]: ...
 
 
+class Lane(Protocol):
+    """A stream, with pinned host memory at `address`."""
+
+    stream: int
+    address: int
+
+    def close(self) -> None: ...
+
+
 class Gpu(Device, Protocol):
     """A device with memory and streams of its own."""
 
@@ -79,6 +88,13 @@ class Gpu(Device, Protocol):
     def is_current(self) -> bool: ...
 
     def allocate(self, nbytes: int) -> Memory: ...
+
+    def free_bytes(self) -> int: ...
+
+    def lane(self, nbytes: int) -> Lane: ...
+
+    def fence(self, stream: int) -> Callable[[], None]:
+        """A function that waits, on any thread, for the work that is now on `stream`."""
 
     def workspace(self, stream: int, nbytes: int) -> Memory:
         """Memory for a library's own use, which only this thread's work on `stream` shares."""

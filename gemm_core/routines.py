@@ -3,29 +3,39 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import product
-from typing import cast
 
+from gemm_core import registry
 from gemm_core.errors import OutOfMemoryError
 from gemm_core.execution import Program
 from gemm_core.framing import Framing
+from gemm_core.host.pipeline import Pipeline
 from gemm_core.planner import Decision, decide
-from gemm_core.protocols import Device, Gpu, Scalar
+from gemm_core.protocols import Gpu, Scalar
+from gemm_core.spec import has_product
 from gemm_core.steps import Buffer
 
 
 class Routine:
-    def __init__(self, framing: Framing, decision: Decision, device: Device) -> None:
-        self.framing, self.decision, self.device = framing, decision, device
-        self.spec = framing.spec
-        self._program = Program(decision, device)
+    def __init__(
+        self, framing: Framing, decision: Decision, gpu: Gpu | None, on_host: bool
+    ) -> None:
+        """`device` is where the arrays are. Host arrays reach a `gpu` through the pipeline."""
+        self.framing, self.decision, self.spec, self._gpu = framing, decision, framing.spec, gpu
+        self.device = device = registry.cpu() if on_host or gpu is None else gpu
+        travels = gpu is not None and on_host and has_product(self.spec)
+        self._program = (
+            Pipeline(decision, gpu, bool(framing.loops))
+            if gpu and travels
+            else Program(decision, device)
+        )
         self._before = [device.prepare(step) for step in framing.before]
         self.scratch_bytes = framing.scratch_bytes + self._program.scratch_bytes
         # The backend's own launcher, if that is all there is to run.
         self.direct = None if framing.before or framing.loops else self._program.direct
 
     def run(self, addresses: Sequence[int], alpha: Scalar, beta: Scalar, stream: int) -> None:
-        if self._program.workspace_bytes and not self.direct:
-            cast(Gpu, self.device).workspace(stream, self._program.workspace_bytes)
+        if not self.direct:
+            self._program.reserve(stream)
         for action in self._before:
             action(addresses, alpha, beta, stream)
         framing, inner = self.framing, list(addresses)
@@ -46,7 +56,7 @@ class Routine:
 
     def without_scratch(self, problem: OutOfMemoryError) -> "Routine":
         """The direct call, for when scratch cannot be had; or `problem`, if that is not legal."""
-        if self._direct_routine is None:
+        if self.device is not self._gpu or self._direct_routine is None:
             raise problem
         return self._direct_routine
 
@@ -60,4 +70,4 @@ class Routine:
             or decision.schedule.scratch_bytes >= self._program.scratch_bytes
         ):
             return None
-        return Routine(self.framing, decision, self.device)
+        return Routine(self.framing, decision, self._gpu, on_host=False)

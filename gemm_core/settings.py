@@ -2,45 +2,67 @@
 
 import operator
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from gemm_core.caches import clear_caches
 from gemm_core.errors import OperandError
 
 SMALLEST_SCRATCH_LIMIT = 64 * 2**10
+SMALLEST_DEVICE_BUDGET = 2**20
+Progress = bool | Callable[[int, int], object]
 
 
 @dataclass
 class Settings:
     scratch_limit: int = 256 * 2**20
+    device_budget: int | None = None
     cache_dir: Path | None = None
+    progress: Progress = False
 
 
 settings = Settings()
 
 
+def _bytes(name: str, value: Any, least: int) -> int:
+    if not (hasattr(value, "__index__") and value >= least):
+        raise OperandError(f"{name} is {value!r}: give a whole number of bytes, at least {least}")
+    return operator.index(value)
+
+
 def configure(
-    *, scratch_limit: int | None = None, cache_dir: str | os.PathLike[str] | None = None
+    *,
+    scratch_limit: int | None = None,
+    device_budget: int | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    progress: Progress | None = None,
 ) -> None:
-    """Change settings for the plans made from now on.
+    """Change settings for the calls from now on. Those left out stay as they are.
 
     `scratch_limit` bounds the temporary memory of one call, in bytes (default 256 MiB).
-    `cache_dir` is the folder of the tuning cache.
+    `device_budget` bounds the GPU memory of one call on host arrays; 0, the default, means most
+    of what is free. `cache_dir` is the folder of the tuning cache. `progress` is for calls on host
+    arrays that take several tiles: True shows a bar, and a function is given (done, total).
     """
-    if scratch_limit is not None and not (
-        hasattr(scratch_limit, "__index__") and scratch_limit >= SMALLEST_SCRATCH_LIMIT
-    ):
-        raise OperandError(
-            f"scratch_limit is {scratch_limit!r}: "
-            f"give a whole number of bytes, at least {SMALLEST_SCRATCH_LIMIT}"
-        )
-    if cache_dir is not None and not isinstance(cache_dir, str | os.PathLike):
-        raise OperandError(f"cache_dir is {cache_dir!r}: give the path of a folder")
+    changes: dict[str, Any] = {}
     if scratch_limit is not None:
-        settings.scratch_limit = operator.index(scratch_limit)
+        changes["scratch_limit"] = _bytes("scratch_limit", scratch_limit, SMALLEST_SCRATCH_LIMIT)
+    if device_budget is not None:
+        budget = device_budget and _bytes("device_budget", device_budget, SMALLEST_DEVICE_BUDGET)
+        changes["device_budget"] = budget or None
     if cache_dir is not None:
-        settings.cache_dir = Path(cache_dir).expanduser().absolute()
+        if not isinstance(cache_dir, str | os.PathLike):
+            raise OperandError(f"cache_dir is {cache_dir!r}: give the path of a folder")
+        changes["cache_dir"] = Path(cache_dir).expanduser().absolute()
+    if progress is not None:
+        if not (isinstance(progress, bool) or callable(progress)):
+            raise OperandError(
+                f"progress is {progress!r}: give a bool, or a function of two counts"
+            )
+        changes["progress"] = progress
+    vars(settings).update(changes)
     clear_caches()
 
 

@@ -1,4 +1,4 @@
-"""The cheapest way to repeat a checked call on new PyTorch or CuPy arrays of the same geometry.
+"""The cheapest way to repeat a checked call on new arrays of the same geometry.
 
 A shortcut is left behind by a call that took the long way. Whatever can differ between two calls
 with one key (addresses, scalars, stream, current device) is looked at again here, and anything
@@ -9,10 +9,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from gemm_core import registry
 from gemm_core.arrays.adapter import Glance
+from gemm_core.arrays.host import NUMPY
 from gemm_core.dtypes import DTYPES
 from gemm_core.launching import Job, run_with_scratch
+from gemm_core.lowering import Wishes
 from gemm_core.memory import byte_range
 from gemm_core.scalars import fitted
 from gemm_core.steps import Buffer
@@ -101,5 +105,25 @@ def make_shortcut(job: Job) -> Shortcut | None:
             allocate = partial(adapter.scratch, gpu, stream=stream)
             run_with_scratch(routine, allocate, addresses, alpha, beta, stream)
         return out
+
+    return repeat
+
+
+def make_host_shortcut(job: Job, wishes: Wishes) -> Shortcut | None:
+    """For NumPy arrays that numpy.matmul multiplies just as our backend would have it do."""
+    spec, operands = job.routine.spec, job.call.operands.values()
+    plain = wishes == Wishes() and spec.dtype == spec.out_dtype and DTYPES[spec.dtype].size >= 4
+    ours = all(each.adapter is NUMPY and not each.copied for each in operands)
+    if not (plain and ours and job.routine.decision.backend == "numpy"):
+        return None
+
+    def repeat(seen: Glance, a: Any, out: Any, alpha: Any, beta: Any) -> Any:
+        (b,) = seen[4]
+        if beta is not None or type(alpha) not in _NUMBERS or alpha != 1:
+            return None
+        if out is not None and (np.may_share_memory(out, a) or np.may_share_memory(out, b)):
+            return None
+        with np.errstate(all="ignore"):
+            return np.matmul(a, b, out=out, order="C")
 
     return repeat

@@ -5,11 +5,11 @@ from math import isqrt
 
 import numpy as np
 
-from gemm_core.backends.cpu.kernels import blocks, finish
+from gemm_core.backends.cpu.kernels import finish
 from gemm_core.dtypes import DTYPES
 from gemm_core.environment import Environment
 from gemm_core.findings import Finding, error
-from gemm_core.memory import as_numpy
+from gemm_core.memory import as_numpy, blocks
 from gemm_core.products import undefined_product
 from gemm_core.protocols import Launcher, Scalar
 from gemm_core.settings import settings

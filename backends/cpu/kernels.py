@@ -1,13 +1,12 @@
 """Our steps, in NumPy. They define what the CUDA kernels must compute."""
 
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gemm_core.dtypes import DTYPES, sum_dtype
-from gemm_core.memory import as_numpy
+from gemm_core.memory import as_numpy, blocks
 from gemm_core.numerics import activate
 from gemm_core.protocols import Scalar
 from gemm_core.steps import (
@@ -26,15 +25,6 @@ from gemm_core.steps import (
 
 Array = np.ndarray[Any, Any]
 _EPILOGUE_BLOCK = 2**20
-
-
-def blocks(shape: tuple[int, ...], sizes: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
-    return product(
-        *(
-            [slice(start, start + size) for start in range(0, extent, size)]
-            for extent, size in zip(shape, sizes, strict=True)
-        )
-    )
 
 
 def finish(

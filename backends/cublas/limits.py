@@ -152,7 +152,7 @@ def _takes_int8_vector(call: GemmSpec) -> bool:
 
 
 def int8_overrun(spec: GemmSpec) -> Iterator[Finding]:
-    """cuBLAS takes some of these calls, and then adds in whatever lies just past k."""
+    """cuBLAS takes some of these calls, and then gives wrong sums (seen on cuBLAS 13.1)."""
     if spec.k % 4:
         yield error(
             "misaligned",

@@ -12,7 +12,7 @@ from gemm_core.backends.cuda.driver import api, call, outside_capture
 from gemm_core.backends.cuda.graphs import Graph, gpu_seconds
 from gemm_core.backends.cuda.steps import prepare_step
 from gemm_core.errors import DeviceError
-from gemm_core.protocols import Action, Memory
+from gemm_core.protocols import Action, Lane, Memory
 from gemm_core.steps import Kernel
 
 # PyTorch's pool has 32 streams of each priority.
@@ -24,6 +24,34 @@ class _PerThread(threading.local):
     def __init__(self) -> None:
         # By stream, the least recently used first. They are freed when the thread ends.
         self.workspaces: dict[int, tuple[int, Memory]] = {}
+
+
+class _Lane:
+    stream = address = 0
+
+    def __init__(self, context: Context, nbytes: int) -> None:
+        self._context = context
+        self.stream = int(call("cuStreamCreate", int(api().CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        self.address = int(call("cuMemHostAlloc", nbytes, 0))
+
+    def close(self) -> None:
+        for routine, handle in (("cuMemFreeHost", self.address), ("cuStreamDestroy", self.stream)):
+            if handle:
+                self._context.release(routine, handle)
+        self.stream = self.address = 0
+
+    __del__ = close
+
+
+class _Fence:
+    def __init__(self, event: Any) -> None:
+        self._event, self._destroy = event, api().cuEventDestroy
+
+    def __call__(self) -> None:
+        call("cuEventSynchronize", self._event)
+
+    def __del__(self) -> None:
+        self._destroy(self._event)
 
 
 class CudaGpu(Context):
@@ -38,6 +66,15 @@ class CudaGpu(Context):
 
     def prepare(self, step: Kernel) -> Action:
         return prepare_step(step, self.index)
+
+    def free_bytes(self) -> int:
+        return int(call("cuMemGetInfo")[0])
+
+    def lane(self, nbytes: int) -> Lane:
+        return _Lane(self, nbytes)
+
+    def fence(self, stream: int) -> Callable[[], None]:
+        return _Fence(self._mark(stream))
 
     def workspace(self, stream: int, nbytes: int) -> Memory:
         # Each graph has its own, because two of them may be replayed at once.

@@ -9,8 +9,8 @@ from gemm_core.protocols import Gpu, Memory
 from gemm_core.steps import Buffer, Region, packed_strides
 
 # What identifies a repeat of a call; the addresses of a, b and out (0 if there is no out); and
-# those of the bias and the scales, if there are any.
-Glance = tuple[Hashable, int, int, int, tuple[int, ...]]
+# those of the bias and the scales, if there are any. NumPy's has no addresses, and b itself last.
+Glance = tuple[Hashable, int, int, int, tuple[Any, ...]]
 
 
 class Adapter:

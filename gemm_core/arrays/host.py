@@ -6,6 +6,7 @@ import numpy as np
 
 from gemm_core.arrays.adapter import (
     Adapter,
+    Glance,
     Operand,
     name_of,
     region_from_bytes,
@@ -18,7 +19,17 @@ from gemm_core.steps import Buffer
 NUMPY_NAMES = {dtype.numpy: name for name, dtype in DTYPES.items()}
 
 
+def _glance(a: Any, b: Any, out: Any) -> Glance | None:
+    if type(b) is not np.ndarray or not (out is None or type(out) is np.ndarray):
+        return None
+    result = out is not None and (out.shape, out.strides, out.dtype, out.flags.writeable)
+    return (a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, result), 0, 0, 0, (b,)
+
+
 class NumpyAdapter(Adapter):
+    def __init__(self) -> None:
+        self.glance = _glance
+
     def read(self, array: Any, buffer: Buffer) -> Operand:
         name = name_of(buffer)
         if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):

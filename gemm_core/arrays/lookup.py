@@ -22,7 +22,7 @@ _FRAMEWORKS = (
 )
 _adapters: dict[type, Adapter] = {np.ndarray: NUMPY, DeviceArray: DEVICE_ARRAYS}
 # By the type of `a`, for the types seen so far that have one.
-GLANCES: dict[type, Callable[[Any, Any, Any], Glance | None]] = {}
+GLANCES: dict[type, Callable[[Any, Any, Any], Glance | None] | None] = {np.ndarray: NUMPY.glance}
 
 
 def adapter_for(array: Any, buffer: Buffer) -> Adapter:

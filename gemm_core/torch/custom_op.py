@@ -9,7 +9,7 @@ from gemm_core import eager
 from gemm_core.arrays.pytorch import TORCH
 from gemm_core.errors import OperandError
 from gemm_core.lowering import Wishes
-from gemm_core.operands import Arguments
+from gemm_core.operands import Arguments, read_call
 from gemm_core.options import Options, parse_options
 from gemm_core.shortcuts import with_vectors
 
@@ -73,7 +73,7 @@ def _kernel(a: Any, b: Any, c: Any, bias: Any, a_scale: Any, b_scale: Any, *rest
         if seen and shortcut and (result := shortcut(seen, a, None, alpha, beta)) is not None:
             return result
         arguments = Arguments(a, b, None, bias, a_scale, b_scale, c, alpha, beta)
-        return eager.run(arguments, wishes, _options(settings), key)
+        return eager.run(read_call(arguments, _options(settings)), wishes, _options(settings), key)
 
 
 def _shapes(a: Any, b: Any, *rest: Any) -> Any:

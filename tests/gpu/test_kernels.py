@@ -83,7 +83,7 @@ def test_neighbouring_sizes_can_share_an_algorithm():
 
 
 def test_all_the_int8_that_the_checks_pass_runs_and_is_right():
-    """What lies between the rows is not zero, so sums that read past k show."""
+    """What lies between the rows is not zero, so a sum that reads it shows."""
     env, rng, passed = Environment.current(), np.random.default_rng(1), 0
     for _ in range(5000):
         m, n, k = (-(-int(2 ** rng.uniform(0, 9)) // q) * q for q in rng.choice([1, 1, 4, 32], 3))

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
+from weakref import WeakKeyDictionary
 
 from gemm_core import builtin
 from gemm_core.backends import machine
@@ -50,18 +51,35 @@ class HostGpu(Cpu):
     def __init__(self, index):
         self.index, self.held = index, deque()
         self.workspaces, self.events = {}, []
-        self.full = False
+        self.full, self.free = False, 2**36
+        self.live, self.peak, self.pinned = WeakKeyDictionary(), 0, set()
+        self.uploaded = 0
 
     def is_current(self):
         return True
 
     def allocate(self, nbytes):
-        return HostMemory(nbytes)
-
-    def scratch(self, nbytes, stream):
         if self.full:
             raise OutOfMemoryError("the pretend GPU is full")
-        return HostMemory(nbytes)
+        self.live[memory := HostMemory(nbytes)] = nbytes
+        self.peak = max(self.peak, sum(self.live.values()))
+        return memory
+
+    def scratch(self, nbytes, stream):
+        return self.allocate(nbytes)
+
+    def free_bytes(self):
+        return self.free
+
+    def lane(self, nbytes):
+        memory = HostMemory(nbytes)
+        self.pinned.add(memory)
+        return SimpleNamespace(
+            stream=memory.address, address=memory.address, close=lambda: self.pinned.remove(memory)
+        )
+
+    def fence(self, stream):
+        return lambda: None
 
     def workspace(self, stream, nbytes):
         return self.workspaces.setdefault(stream, HostMemory(0))
@@ -70,9 +88,11 @@ class HostGpu(Cpu):
         return nullcontext()
 
     def upload(self, dst, src, nbytes, stream):
+        self.uploaded += nbytes
         ctypes.memmove(dst, src, nbytes)
 
-    download = upload
+    def download(self, dst, src, nbytes, stream):
+        ctypes.memmove(dst, src, nbytes)
 
     def synchronize(self, stream=None):
         self.events.append(("synchronize", stream))

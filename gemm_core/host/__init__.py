@@ -1,0 +1,1 @@
+"""Host arrays on a GPU: whether to go, in what tiles, and the pipeline that carries them."""

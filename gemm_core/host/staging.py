@@ -1,0 +1,127 @@
+"""Moves tiles between host arrays and a GPU, in pieces, through pinned buffers, on many threads."""
+
+import os
+import queue
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gemm_core.memory import blocks, raw_view
+from gemm_core.protocols import Gpu, Lane
+from gemm_core.steps import Buffer, Region
+
+# Large enough that Python's share of a piece is small, and small enough to keep threads busy.
+PIECE_BYTES = 4 * 2**20
+MOST_THREADS = 12
+
+Array = np.ndarray[Any, Any]
+Fence = Callable[[], None]
+
+
+class _Buffered(NamedTuple):
+    lane: Lane
+    pinned: Array
+
+
+# Pinning memory is slow, so lanes pass from call to call.
+_idle: dict[Gpu, list[_Buffered]] = {}
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _pieces(tile: Array) -> Iterator[tuple[Array, int]]:
+    """Parts of a (batch, lines, width) tile that are contiguous on the GPU, and their offsets."""
+    _, lines, width = tile.shape
+    room = PIECE_BYTES // tile.itemsize
+    sizes = max(1, room // (lines * width)), max(1, room // width), room
+    for part in blocks(tile.shape, sizes):
+        first = (part[0].start * lines + part[1].start) * width + part[2].start
+        yield tile[part], first * tile.itemsize
+
+
+class Staging:
+    """The threads and lanes of one run. It is a context manager, and leaves no thread behind."""
+
+    def __init__(self, gpu: Gpu, nbytes: int) -> None:
+        self._gpu = gpu
+        self._threads = min(MOST_THREADS, cores(), nbytes // PIECE_BYTES)
+        self._lanes: list[_Buffered] = []
+        self._free: queue.SimpleQueue[_Buffered] = queue.SimpleQueue()
+        self._pool: ThreadPoolExecutor | None = None
+
+    def __enter__(self) -> "Staging":
+        idle = _idle.setdefault(self._gpu, [])
+        # The first lane's stream does the arithmetic, so threads have the others to themselves.
+        for _ in range(1 + self._threads * (self._threads > 1)):
+            try:
+                self._lanes.append(idle.pop())
+            except IndexError:
+                lane = self._gpu.lane(PIECE_BYTES)
+                whole = Region(Buffer.SCRATCH, 0, "int8", (PIECE_BYTES,), (1,))
+                self._lanes.append(_Buffered(lane, raw_view(whole, lane.address)))
+        self.stream = self._lanes[0].lane.stream
+        for each in self._lanes[1:] or self._lanes:
+            self._free.put(each)
+        if len(self._lanes) > 1:
+            self._pool = ThreadPoolExecutor(self._threads, "gemm-core", self._gpu.activate)
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+        if failure is None:
+            _idle[self._gpu] += reversed(self._lanes)
+            return
+        self._gpu.settle()
+        for each in self._lanes:
+            each.lane.close()
+
+    def upload(
+        self, tile: Array, region: Region, address: int, after: Fence | None
+    ) -> list[Future[None]]:
+        """`region` says whether the tile's values are to be conjugated or negated on the way."""
+
+        def move(piece: Array, offset: int, staged: Array, lane: Lane) -> None:
+            np.copyto(staged, piece)
+            if region.conj:
+                np.conjugate(staged, out=staged)
+            if region.neg:
+                np.negative(staged, out=staged)
+            if after:
+                after()
+            self._gpu.upload(address + offset, lane.address, piece.nbytes, lane.stream)
+
+        return self._start(move, tile)
+
+    def download(self, tile: Array, address: int, after: Fence) -> list[Future[None]]:
+        def move(piece: Array, offset: int, staged: Array, lane: Lane) -> None:
+            after()
+            self._gpu.download(lane.address, address + offset, piece.nbytes, lane.stream)
+            np.copyto(piece, staged)
+
+        return self._start(move, tile)
+
+    def _start(
+        self, move: Callable[[Array, int, Array, Lane], None], tile: Array
+    ) -> list[Future[None]]:
+        def task(piece: Array, offset: int) -> None:
+            taken = self._free.get()
+            try:
+                move(piece, offset, np.ndarray(piece.shape, piece.dtype, taken.pinned), taken.lane)
+            finally:
+                self._free.put(taken)
+
+        if self._pool:
+            return [self._pool.submit(task, *each) for each in _pieces(tile)]
+        for each in _pieces(tile):
+            task(*each)
+        return []
+
+
+def finish(moves: list[Future[None]]) -> None:
+    for move in moves:
+        move.result()
