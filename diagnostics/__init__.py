@@ -1,3 +1,22 @@
 """What can go wrong, and gemm-doctor. This package installs as `gemm_core.diagnostics`."""
 
-__all__: list[str] = []
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gemm_core.diagnostics.failures.ranking import Explanation, explain
+    from gemm_core.diagnostics.logs.auditing import Audit, audit
+
+__all__ = ["Audit", "Explanation", "audit", "explain"]
+
+# Every GEMM imports this package for its rules, and should not pay for the parsers.
+_HOMES = {
+    **dict.fromkeys(("Explanation", "explain"), "failures.ranking"),
+    **dict.fromkeys(("Audit", "audit"), "logs.auditing"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

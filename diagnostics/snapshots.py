@@ -3,21 +3,30 @@
 import json
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
+from gemm_core.diagnostics.text_files import read_text, unreadable
 from gemm_core.environment import Environment
 from gemm_core.errors import OperandError
+from gemm_core.findings import Finding
 from gemm_core.spec import describe_invalid
 
 # The version of every --json output. Keys may be added within it, but none changes its meaning.
 SCHEMA = 1
+LARGEST_SNAPSHOT = 4 * 2**20
 
 
-def read_snapshot(path: Path) -> Environment:
+class Snapshot(BaseModel):
+    environment: Environment
+    devices: tuple[Environment, ...] = ()
+    findings: tuple[Finding, ...] = ()
+
+
+def read_snapshot(path: Path) -> Snapshot:
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as problem:
-        raise OperandError(f"{path} cannot be read: {problem}") from None
+        content = json.loads(read_text(path, LARGEST_SNAPSHOT))
+    except (json.JSONDecodeError, RecursionError) as problem:
+        raise unreadable(path, problem) from None
     if not isinstance(content, dict) or not isinstance(content.get("environment"), dict):
         raise OperandError(f"{path} is not a snapshot: make one with `gemm-doctor env --json`")
     if content.get("schema") != SCHEMA:
@@ -25,7 +34,12 @@ def read_snapshot(path: Path) -> Environment:
             f"{path} has schema {content.get('schema')!r}, and this gemm-doctor reads {SCHEMA}"
         )
     try:
-        # Its GPU is not one of this process, whatever index it had there.
-        return Environment.model_validate(content["environment"] | {"device": None})
+        snapshot = Snapshot.model_validate(content)
     except ValidationError as problem:
         raise OperandError(f"{path}: {describe_invalid(problem)}") from None
+    # Its GPUs are not those of this process, whatever index they had there.
+    main, *devices = (
+        each.model_copy(update={"device": None})
+        for each in (snapshot.environment, *snapshot.devices)
+    )
+    return Snapshot(environment=main, devices=tuple(devices), findings=snapshot.findings)

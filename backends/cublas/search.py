@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +34,12 @@ class Candidate(NamedTuple):
 def major_of(path: str) -> int | None:
     match = _NAME.fullmatch(Path(path).name)
     return int(match[1] or match[2]) if match else None
+
+
+def sibling_of(path: str) -> Path | None:
+    """The libcublasLt that lies beside a libcublas, if there is one."""
+    sibling = Path(path).parent / Path(path).name.replace("cublas", "cublasLt", 1)
+    return sibling if sibling.is_absolute() and sibling != Path(path) and sibling.exists() else None
 
 
 def _loader_names() -> list[str]:
@@ -71,10 +77,14 @@ def _inside(root: str | None, patterns: tuple[str, ...], origin: str) -> list[Ca
     return sorted((each for each in named if each.major), key=lambda each: -(each.major or 0))
 
 
-def installed() -> Iterator[Candidate]:
-    """Wheels come first, because they are what a framework in this environment will load."""
-    variables = os.environ
-    for folder in sys.path:
+def installed(
+    python_path: Sequence[str] | None = None, variables: Mapping[str, str] = os.environ
+) -> Iterator[Candidate]:
+    """Wheels come first, because they are what a framework in this environment will load.
+
+    `python_path` is another Python's sys.path, to search in the place of ours.
+    """
+    for folder in sys.path if python_path is None else python_path:
         yield from _inside(folder, _WHEEL_FOLDERS, "wheel")
     yield from _inside(variables.get("CONDA_PREFIX"), _TOOLKIT_FOLDERS, "conda")
     search_path = "PATH" if sys.platform == "win32" else "LD_LIBRARY_PATH"

@@ -3,15 +3,30 @@
 import typer
 
 import gemm_core
-from gemm_core.diagnostics.cli import check, env, rules, run, tune
+from gemm_core.diagnostics.cli import (
+    audit,
+    bugs,
+    check,
+    env,
+    explain,
+    fleet,
+    rules,
+    run,
+    selftest,
+    tune,
+)
 from gemm_core.diagnostics.cli.parameters import command, with_json
 
 app = typer.Typer(
     name="gemm-doctor", add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )  # fmt: skip
-for _function in (env.env, check.check, run.run, tune.tune, rules.rules):
+for _function in (env.env, explain.explain):
     app.command()(_function)
+app.command(cls=audit.KeepsCommand)(audit.audit)
+for _function in (check.check, run.run, tune.tune, selftest.selftest, fleet.fleet, bugs.bugs):
+    app.command()(_function)
+app.command()(rules.rules)
 
 
 @app.callback(invoke_without_command=True)

@@ -1,5 +1,12 @@
 """gemm-doctor env."""
 
+import platform
+import re
+from typing import Annotated
+
+import typer
+
+import gemm_core
 from gemm_core import registry
 from gemm_core.diagnostics.cli.output import grid, print_json, show, show_findings, text
 from gemm_core.diagnostics.cli.parameters import (
@@ -10,29 +17,56 @@ from gemm_core.diagnostics.cli.parameters import (
     with_policy,
     with_required_gpus,
 )
-from gemm_core.diagnostics.cli.requests import too_few_gpus
+from gemm_core.diagnostics.cli.requests import fewer_gpus
+from gemm_core.diagnostics.installs.copies import Copy
+from gemm_core.diagnostics.installs.privacy import anonymous
+from gemm_core.diagnostics.installs.settings import setting_findings
+from gemm_core.diagnostics.installs.survey import Survey, survey
 from gemm_core.diagnostics.rules.machine import check_environment
 from gemm_core.environment import Environment
+from gemm_core.errors import OperandError
 from gemm_core.findings import Finding, Unchecked
 from gemm_core.spec import GemmSpec
 
 _SAMPLE = GemmSpec(m=64, n=64, k=64, dtype="float32")
+_Rows = list[tuple[str, str]]
 
 
 @command(with_machine, with_policy, with_required_gpus, with_json)
-def env(described: Environment | None, policy: Policy, required_gpus: int, as_json: bool) -> None:
-    """Show the GPUs, the driver, cuBLAS and the backends, and what is wrong among them."""
-    main = described or Environment.current()
-    if described:
-        devices = [described] if described.has_gpu else []
-    else:
-        devices = [Environment.current(index) for index in range(registry.gpus().count())]
-    results = list(
-        dict.fromkeys(result for each in devices or [main] for result in check_environment(each))
+def env(
+    described: Environment | None,
+    policy: Policy,
+    required_gpus: int,
+    as_json: bool,
+    python: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Look at this Python's environment.")
+    ] = None,
+    modules: Annotated[
+        list[str] | None,
+        typer.Option("--import", metavar="MODULE", help="Show the cuBLAS that this loads."),
+    ] = None,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="For a bug report: no user or host names.")
+    ] = False,
+) -> None:
+    """Show the GPUs, the driver, each cuBLAS and the backends, and what is wrong among them."""
+    if described and (python or modules):
+        raise OperandError("--python and --import look at this machine, and not a described one")
+    if markdown and as_json:
+        raise OperandError("give --markdown or --json, not both")
+    found = Survey([described], [], []) if described else survey(python, modules or ())
+    main, devices = found.environments[0], [each for each in found.environments if each.has_gpu]
+    results = dict.fromkeys(
+        result
+        for each in found.environments
+        for result in (*check_environment(each), *setting_findings(each))
     )
+    # The survey knows a crash for what it is, where the rules see only that something is missing.
+    crashes = tuple(each.message for each in found.findings)
     findings = policy.kept(
-        too_few_gpus(required_gpus, described)
-        + [each for each in results if isinstance(each, Finding)]
+        fewer_gpus(required_gpus, len(devices))
+        + [e for e in results if isinstance(e, Finding) and not e.message.endswith(crashes)]
+        + found.findings
     )
     verdicts = {
         each.name: list(each.objections(_SAMPLE, main) or ()) for each in registry.backends()
@@ -41,6 +75,7 @@ def env(described: Environment | None, policy: Policy, required_gpus: int, as_js
         print_json(
             environment=main.model_dump(mode="json"),
             devices=[each.model_dump(mode="json") for each in devices],
+            libraries=[each.model_dump(mode="json") for each in found.copies],
             findings=[each.model_dump(mode="json") for each in findings],
             unchecked=[
                 each.model_dump(mode="json") for each in results if isinstance(each, Unchecked)
@@ -51,24 +86,43 @@ def env(described: Environment | None, policy: Policy, required_gpus: int, as_js
             ],
         )
     else:
-        absent = "unknown" if described else "none"
-        rows = [
-            (
-                f"GPU {each.device or 0}",
-                f"{each.gpu or 'unknown'}, compute capability {each.cc or 'unknown'}",
-            )
-            for each in devices
-        ] or [("GPU", "none")]
-        runs = f" (runs CUDA up to {main.driver_cuda})" if main.driver_cuda else ""
-        rows.append(("Driver", f"{main.driver or ('unknown' if runs else absent)}{runs}"))
-        rows.append(
-            ("cuBLAS", f"{main.cublas} (CUDA {main.cuda or 'unknown'})" if main.cublas else absent)
-        )
-        rows += [("", path) for path in (main.cublas_path, main.cublas_lt_path) if path]
-        rows += [("Variable", f"{name}={value}") for name, value in main.variables]
-        rows.append(
-            ("Backends", ", ".join(name for name in verdicts if not verdicts[name]) or "none")
-        )
-        show(grid((text(label, "bold"), value) for label, value in rows), "")
-        show_findings(findings)
+        rows = _rows(main, devices, found.copies, absent="unknown" if described else "none")
+        able = [name for name in verdicts if not verdicts[name]]
+        rows.append(("Backends", ", ".join(able) or "none"))
+        if markdown:
+            print(_markdown(rows, findings))
+        else:
+            show(grid((text(label, "bold"), value) for label, value in rows), "")
+            show_findings(findings)
     policy.exit(findings)
+
+
+def _rows(main: Environment, devices: list[Environment], copies: list[Copy], absent: str) -> _Rows:
+    rows = [
+        (
+            f"GPU {each.device or 0}",
+            f"{each.gpu or 'unknown'}, compute capability {each.cc or 'unknown'}",
+        )
+        for each in devices
+    ] or [("GPU", "none")]
+    runs = f" (runs CUDA up to {main.driver_cuda})" if main.driver_cuda else ""
+    rows.append(("Driver", f"{main.driver or ('unknown' if runs else absent)}{runs}"))
+    rows.append(
+        ("cuBLAS", f"{main.cublas} (CUDA {main.cuda or 'unknown'})" if main.cublas else absent)
+    )
+    rows += [("", path) for path in (main.cublas_path, main.cublas_lt_path) if path]
+    for copy in copies:
+        state = ", loads" if copy.loads else ""
+        rows.append(("Copy", f"{copy.version or 'broken'} ({copy.origin}{state}) {copy.path}"))
+    return rows + [("Variable", f"{name}={value}") for name, value in main.variables]
+
+
+def _markdown(rows: _Rows, findings: list[Finding]) -> str:
+    system = f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"
+    rows = [("System", f"{system}, gemm-core {gemm_core.__version__}"), *rows]
+    lines = [f"{label:<10}{anonymous(value)}" for label, value in rows]
+    lines += ["", *([anonymous(str(each)) for each in findings] or ["No findings."])]
+    body = text("\n".join(lines)).plain
+    # Inside a fence that nothing in it can close, paths and messages stay text.
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
+    return f"{fence}text\n{body}\n{fence}"

@@ -2,20 +2,25 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.padding import Padding
+from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
 from gemm_core.diagnostics.snapshots import SCHEMA
-from gemm_core.findings import Finding, Report
+from gemm_core.findings import Finding, Report, Unchecked
 
 # Control characters, and those that reorder text, could rewrite the terminal.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "cyan"}
+_QUIET_SECONDS = 3
 
 
 def text(value: object, style: str = "") -> Text:
@@ -40,7 +45,32 @@ def complain(message: str) -> None:
 
 
 def print_json(**content: Any) -> None:
-    print(json.dumps({"schema": SCHEMA, **content}, indent=2, allow_nan=False))
+    json.dump({"schema": SCHEMA, **content}, sys.stdout, indent=2, allow_nan=False)
+    print()
+
+
+@contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes each amount done. It draws on standard error.
+
+    A terminal gets a bar; anything else gets a line every few seconds, so none for short work.
+    """
+    console = Console(stderr=True)
+    if console.is_terminal:
+        with Progress(console=console, transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task(label, total=total or None)
+            yield lambda amount: bar.advance(task, amount)
+        return
+    done, last = 0, time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, last
+        done += amount
+        if total and time.monotonic() - last > _QUIET_SECONDS:
+            last = time.monotonic()
+            complain(f"{label}: {done / total:.0%}")
+
+    yield advance
 
 
 def grid(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> Table:
@@ -52,6 +82,11 @@ def grid(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> Table:
     return table
 
 
+def labelled(rows: Iterable[tuple[str, object]]) -> Table:
+    """Those of the rows that have a value."""
+    return grid((text(label, "bold"), value) for label, value in rows if value)
+
+
 def show_findings(findings: Sequence[Finding]) -> None:
     for finding in findings:
         show(text(finding.severity, _STYLES[finding.severity]) + text(f" {finding.code}", "bold"))
@@ -61,6 +96,14 @@ def show_findings(findings: Sequence[Finding]) -> None:
             show(grid(filled), indent=2)
     if not findings:
         show(text("No findings.", "green"))
+
+
+def show_unchecked(unchecked: Iterable[Unchecked]) -> None:
+    needs: dict[str, list[str]] = {}
+    for item in unchecked:
+        needs.setdefault(item.needs, []).append(item.code)
+    for need, codes in needs.items():
+        show(text(f"Not checked, for want of {need}: {', '.join(dict.fromkeys(codes))}", "dim"))
 
 
 def plan_name(backend: str, remedies: Iterable[str]) -> str:
@@ -85,11 +128,7 @@ def show_report(report: Report, count: int = 1, backends: bool = True) -> None:
             for verdict in report.backends
         ]
         show("", grid(rows, ("Backend", "Called directly")), "")
-    needs: dict[str, list[str]] = {}
-    for item in report.unchecked:
-        needs.setdefault(item.needs, []).append(item.code)
-    for need, codes in needs.items():
-        show(text(f"Not checked, for want of {need}: {', '.join(dict.fromkeys(codes))}", "dim"))
+    show_unchecked(report.unchecked)
     plan = (
         text(plan_name(report.plan.backend, report.plan.remedies))
         if report.plan

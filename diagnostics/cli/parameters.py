@@ -113,7 +113,7 @@ def _described(snapshot: Path | None, **description: str | None) -> Environment 
     if snapshot is not None and given:
         raise OperandError(f"--env describes the whole machine: drop {', '.join(given)}")
     if snapshot is not None:
-        return read_snapshot(snapshot)
+        return read_snapshot(snapshot).environment
     return Environment.describe(**description) if given else None
 
 
@@ -129,6 +129,21 @@ with_machine = Group(
         "snapshot": option(Path, "--env", "All of these, from its `env --json`.", "SNAPSHOT"),
     },
     _described,
+)
+
+
+def _named(here: bool, **description: Any) -> Environment | None:
+    described = _described(**description)
+    if here and described:
+        raise OperandError("--here is this machine: drop the options that describe another")
+    return Environment.current() if here else described
+
+
+# For text that may come from anywhere. None stands for a machine of which nothing is known.
+with_named_machine = Group(
+    "described",
+    with_machine.options | {"here": option(bool, "--here", "It happened on this machine.")},
+    _named,
 )
 
 

@@ -19,7 +19,10 @@ def requests_of(
 def too_few_gpus(required: int, described: Environment | None) -> list[Finding]:
     if not required:
         return []
-    count = int(described.has_gpu) if described else registry.gpus().count()
+    return fewer_gpus(required, int(described.has_gpu) if described else registry.gpus().count())
+
+
+def fewer_gpus(required: int, count: int) -> list[Finding]:
     if count >= required:
         return []
     return [

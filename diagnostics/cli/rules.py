@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gemm_core.diagnostics.cli.output import grid, print_json, show, text
+from gemm_core.diagnostics.cli.output import grid, labelled, print_json, show, text
 from gemm_core.diagnostics.cli.parameters import command, with_json
 from gemm_core.diagnostics.rules import TEXTS
 from gemm_core.errors import OperandError
@@ -34,4 +34,4 @@ def rules(
             ("Sources", "\n".join(rule.sources)),
         ]
         show(text(rule.code, "bold"), text(rule.what), "")
-        show(grid((text(label, "bold"), value) for label, value in rows if value))
+        show(labelled(rows))

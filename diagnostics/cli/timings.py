@@ -1,4 +1,4 @@
-"""How `run` and `tune` print the outcome of a trial."""
+"""How `run`, `tune` and `audit` print the outcome of a trial."""
 
 from math import isfinite
 from typing import Any
@@ -18,6 +18,12 @@ def _teraflops(spec: GemmSpec, seconds: float) -> float:
     return operations / seconds / 1e12 if seconds else 0.0
 
 
+def duration(seconds: float) -> str:
+    if seconds >= 10:
+        return f"{seconds:.1f} s"
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
 def outcome_json(spec: GemmSpec, outcome: Outcome) -> dict[str, Any]:
     return {
         "seconds": outcome.seconds,
@@ -30,6 +36,5 @@ def outcome_json(spec: GemmSpec, outcome: Outcome) -> dict[str, Any]:
 
 def outcome_cells(spec: GemmSpec, outcome: Outcome) -> tuple[object, ...]:
     seconds = outcome.seconds
-    time = f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
     verdict = text("verified", "green") if outcome.verified else text("WRONG", "bold red")
-    return time, f"{_teraflops(spec, seconds):.3g}", f"{outcome.error:.1e}", verdict
+    return duration(seconds), f"{_teraflops(spec, seconds):.3g}", f"{outcome.error:.1e}", verdict

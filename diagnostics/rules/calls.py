@@ -24,4 +24,32 @@ TEXTS = (
         "Move the arrays, or select their device before the call.",
         (MANUAL,),
     ),
+    RuleText(
+        "out-of-memory",
+        "The GPU has no memory left for cuBLAS.",
+        "A handle and its workspace need memory outside the framework's pool, so the failure shows "
+        "as ALLOC_FAILED or NOT_INITIALIZED, and not as the framework's own message.",
+        "gemm-doctor explain 'CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate(handle)'",
+        "Use a smaller batch or model, or stop the other processes on that GPU.",
+        (MANUAL,),
+    ),
+    RuleText(
+        "earlier-kernel-failure",
+        "Another kernel crashed first, and cuBLAS only reports it.",
+        "Kernels run after their call has returned, and a crash breaks every later call. The usual "
+        "one is an index out of range in an embedding or a loss.",
+        "gemm-doctor explain 'device-side assert triggered, then CUBLAS_STATUS_EXECUTION_FAILED'",
+        "Fix that kernel's input, such as a token id or a label that is too large, and restart the "
+        "process.",
+        ("https://github.com/huggingface/transformers/issues/6263",),
+    ),
+    RuleText(
+        "nondeterministic",
+        "Repeatable results were asked for, and cuBLAS is not set up to give them.",
+        "With several streams on one handle, its choice of workspace can change the rounding, so "
+        "PyTorch's deterministic mode refuses to call it.",
+        "gemm-doctor explain 'this operation is not deterministic because it uses CuBLAS'",
+        "Set CUBLAS_WORKSPACE_CONFIG=:4096:8 before the program starts.",
+        (MANUAL,),
+    ),
 )

@@ -1,56 +1,76 @@
-"""Bugs that NVIDIA has published."""
+"""Bugs that NVIDIA or users have published."""
 
+from functools import lru_cache
+from typing import NamedTuple
+
+from gemm_core.backends.cublas.bug_table import Bug, bugs
+from gemm_core.diagnostics.bugs.conditions import meets
+from gemm_core.diagnostics.bugs.releases import is_newer_than_database
+from gemm_core.diagnostics.bugs.wording import bug_finding
 from gemm_core.diagnostics.rules.text import RELEASE_NOTES, Results, RuleText, unknowns
-from gemm_core.dtypes import INT32_MAX
 from gemm_core.environment import Environment
-from gemm_core.findings import Finding
-from gemm_core.spec import GemmSpec, has_product
-from gemm_core.versions import Version
+from gemm_core.findings import Finding, Unchecked
+from gemm_core.spec import GemmSpec
 
-# Fixes are made branch by branch, so 12.8.5 is fixed while 12.9.0 is not.
-_K51_FIRST, _K51_FIXED = (12, 6, 3), (13, 3, 0)
-_K51_BACKPORTS = ((12, 8, 5), (12, 9, 2), (13, 1, 1), (13, 2, 2))
+_TOO_NEW = Unchecked(code="known-bug", needs="notes on a cuBLAS that is newer than the database")
 
 
-def _has_k51(version: Version) -> bool:
-    backported = any(version[:2] == fix[:2] and version >= fix for fix in _K51_BACKPORTS)
-    return _K51_FIRST <= version < _K51_FIXED and not backported
+class _Watch(NamedTuple):
+    """What one machine's GEMMs are tested for, and what is said of those that pass each test."""
+
+    suspects: tuple[tuple[Bug, Finding | Unchecked], ...]
+    too_new: bool
 
 
-def k51(spec: GemmSpec, env: Environment) -> Results:
-    if max(spec.lda, spec.ldb, spec.ldc) <= INT32_MAX // 16 or not has_product(spec):
-        return
-    distant = [each for each in spec.stored() if each.ld * each.itemsize > INT32_MAX]
-    version, capability = env.cublas_version, env.capability
-    if (
-        not distant
-        or (version and not _has_k51(version))
-        or (capability and capability[0] not in (9, 10, 11))
-    ):
-        return
-    if not (version and capability):
-        yield from unknowns("known-bug", env, "cc", "cublas")
-        return
-    yield Finding(
-        code="known-bug",
-        severity="error",
-        message=f"K51: cuBLAS {env.cublas} may crash or give wrong numbers, "
-        f"as {distant[0].ld_name} = {distant[0].ld} is 2^31 bytes or more",
-        fix="Use cuBLAS 12.8.5, 12.9.2, 13.1.1, 13.2.2, or 13.3 and later.",
-        bug="K51",
-        source=f"{RELEASE_NOTES} (CUB-9572)",
+def _verdict(bug: Bug, env: Environment) -> Finding | Unchecked | None:
+    standing, version = bug.on(env), env.cublas_version
+    if not (bug.calls and standing and bug.is_enabled_by(env)) or bug.vague:
+        return None
+    if unknown := list(unknowns("known-bug", env, *["cc"] * bool(bug.gpus), "cublas")):
+        return unknown[0] if bug.certain else None
+    if standing == "may apply":
+        # No fix was ever announced for many old bugs. `gemm-doctor bugs` still lists them.
+        forgotten = not bug.fixed and bug.seen and version and version[0] > bug.seen[0]
+        if forgotten or bug.cards:
+            return None
+    return bug_finding(bug, env, sure=bug.certain and standing == "applies")
+
+
+# Keyed on these fields, as a whole Environment takes longer to hash than the tests take to run.
+@lru_cache(maxsize=64)
+def _watch(
+    gpu: str | None, cc: str | None, cublas: str | None, variables: tuple[tuple[str, str], ...]
+) -> _Watch:
+    env = Environment(gpu=gpu, cc=cc, cublas=cublas, variables=variables)
+    return _Watch(
+        tuple((bug, verdict) for bug in bugs().values() if (verdict := _verdict(bug, env))),
+        is_newer_than_database(env.cublas_version or ()),
     )
 
 
-RULES = (k51,)
+def known_bugs(spec: GemmSpec, env: Environment) -> Results:
+    if not (spec.m and spec.n and spec.batch):
+        return
+    watch = _watch(env.gpu, env.cc, env.cublas, env.variables)
+    for bug, verdict in watch.suspects:
+        # With k = 0 nothing is multiplied, so only the bugs that are about that can strike.
+        if meets(bug, spec, env) and (spec.k or bug.remedy == "skip"):
+            yield verdict
+    if watch.too_new:
+        yield _TOO_NEW
+
+
+RULES = (known_bugs,)
 TEXTS = (
     RuleText(
         "known-bug",
         "The GEMM meets the conditions of a published cuBLAS bug. The finding gives its id.",
         "Many of these give wrong numbers with no error. K51, for one, strikes leading dimensions "
-        "of 2^31 bytes on Hopper and Blackwell.",
+        "of 2^31 bytes on Hopper and Blackwell. It is a note if the conditions are vague, the "
+        "first bad version is not known, or it is up to cuBLAS's choice of kernel.",
         "gemm-doctor check -m 8 -n 8 -k 64 --dtype bf16 --lda 1073741888 --gpu H100 --cuda 13.0",
-        "Use a cuBLAS that has the fix. Plans avoid the bug where they can.",
+        "Use a cuBLAS that has the fix: `gemm-doctor bugs` names it. Plans avoid the bug where "
+        "they can.",
         (RELEASE_NOTES,),
     ),
 )

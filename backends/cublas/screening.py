@@ -1,0 +1,76 @@
+"""Tells which cuBLASLt algorithms a known bug condemns, before one is launched."""
+
+from collections.abc import Iterator
+from ctypes import Structure, byref, c_int32, c_size_t, c_uint16, c_uint32, sizeof
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from gemm_core.backends.cublas.bug_table import Bug, bugs, passes
+from gemm_core.backends.cublas.library import Library, failure
+from gemm_core.environment import Environment
+from gemm_core.spec import GemmSpec
+
+# Attributes and values, from cublasLt.h.
+_ROUTINE = "cublasLtMatmulAlgoConfigGetAttribute"
+_ID, _SPLITS, _STAGES, _CLUSTER = 0, 2, 6, 8
+# The k of one stage, for the settings from 8xAUTO on, which are those of algorithm 66.
+_STAGE_SIZES = {32: 8, 33: 16, 34: 32, 35: 64, 36: 128, 37: 256, 38: 768}
+# 1x1x1, 2x1x1, 1x2x1, 3x1x1 and 1x3x1. All other shapes have 4 blocks or more, and AUTO may.
+_SMALL_CLUSTERS = {2: 1, 3: 2, 5: 2, 17: 3, 32: 3}
+
+
+class Kernel(NamedTuple):
+    """What the known bugs ask of an algorithm."""
+
+    id: int
+    splits: int = 1
+    stage: int = 0  # its k; 0 if not known
+    cluster: int = 1  # blocks
+
+
+@lru_cache(maxsize=64)
+def kernel_bugs(env: Environment) -> tuple[Bug, ...]:
+    """The bugs of this machine that depend on the algorithm."""
+    return tuple(
+        bug for bug in bugs().values() if bug.kernel and bug.on(env) and bug.is_enabled_by(env)
+    )
+
+
+def bugs_of(kernel: Kernel, spec: GemmSpec, env: Environment) -> Iterator[Bug]:
+    share, remainder = divmod(spec.k, max(kernel.splits, 1))
+    facts = {
+        "dtype": spec.dtype,
+        "id": kernel.id,
+        "cluster": kernel.cluster,
+        "loses_remainder": bool(remainder and kernel.stage and share % kernel.stage == 0),
+    }
+    for bug in kernel_bugs(env):
+        if all(passes(facts[name], test) for name, test in (bug.kernel or {}).items()):
+            yield bug
+
+
+def read_kernel(library: Library, algorithm: Structure) -> Kernel:
+    """`algorithm` is a heuristic result, or anything else that starts with the algorithm."""
+    function, written = library.untyped(_ROUTINE), byref(c_size_t())
+
+    def read(attribute: int, value: Any) -> int:
+        size = c_size_t(sizeof(value))
+        if status := function(byref(algorithm), attribute, byref(value), size, written):
+            raise failure(_ROUTINE, status)
+        return int(value.value)
+
+    return Kernel(
+        read(_ID, c_int32()),
+        read(_SPLITS, c_int32()),
+        _STAGE_SIZES.get(read(_STAGES, c_uint32()), 0),
+        _SMALL_CLUSTERS.get(read(_CLUSTER, c_uint16()), 4),
+    )
+
+
+def condemned(
+    library: Library, algorithm: Structure, spec: GemmSpec, env: Environment
+) -> str | None:
+    """The id of a bug that this heuristic result would meet, if there is one."""
+    if not kernel_bugs(env):
+        return None
+    return next((bug.id for bug in bugs_of(read_kernel(library, algorithm), spec, env)), None)

@@ -1,0 +1,212 @@
+"""gemm-doctor audit."""
+
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from gemm_core.diagnostics.cli.output import (
+    grid,
+    print_json,
+    progress,
+    report_json,
+    show,
+    show_findings,
+    show_unchecked,
+    text,
+)
+from gemm_core.diagnostics.cli.parameters import (
+    Policy,
+    command,
+    with_json,
+    with_named_machine,
+    with_policy,
+)
+from gemm_core.diagnostics.cli.timings import duration, outcome_json
+from gemm_core.diagnostics.installs.children import ending
+from gemm_core.diagnostics.logs.auditing import (
+    Audit,
+    AuditedGemm,
+    audit_tally,
+    distinct_files,
+    require_records,
+)
+from gemm_core.diagnostics.logs.calls import Tally
+from gemm_core.diagnostics.logs.measuring import Measurement, measure
+from gemm_core.diagnostics.logs.reading import read_log, read_stream
+from gemm_core.diagnostics.logs.recording import record
+from gemm_core.diagnostics.terms import as_written
+from gemm_core.diagnostics.text_files import READ_ERRORS, unreadable
+from gemm_core.environment import Environment
+from gemm_core.errors import GemmError, OperandError
+from gemm_core.spec import GemmSpec
+
+_ROWS, _DETAILS = 30, 10
+_Measured = dict[GemmSpec, Measurement]
+
+
+class KeepsCommand(TyperCommand):
+    """Sets aside what follows `--`, which the parser would take for more logs."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args:
+            cut = args.index("--")
+            args, ctx.meta["program"] = args[:cut], args[cut + 1 :]
+        return super().parse_args(ctx, args)
+
+
+@command(with_named_machine, with_policy, with_json)
+def audit(
+    context: typer.Context,
+    described: Environment | None,
+    policy: Policy,
+    as_json: bool,
+    logs: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="LOG... | -- COMMAND", help="Logs, or - for standard input."),
+    ] = None,
+    timed: Annotated[
+        bool, typer.Option("--measure", help="Time each GEMM here: as logged, and as planned.")
+    ] = False,
+) -> None:
+    """Check every GEMM in cuBLAS's logs, or run a command with logging on and check its GEMMs."""
+    program = context.meta.get("program")
+    if bool(logs) == bool(program):
+        raise OperandError("give either log files, or -- and a command to run")
+    if timed and not (here := Environment.current()).has_gpu:
+        raise GemmError(f"--measure needs a GPU: {here.gpu_problem}")
+    status = None
+    if program:
+        with tempfile.TemporaryDirectory(prefix="gemm-doctor-", ignore_cleanup_errors=True) as name:
+            status = record(program, Path(name), output_to_stderr=as_json)
+            tally = _read(sorted(Path(name).iterdir()))
+    else:
+        tally = _read(distinct_files(logs or ()))
+        require_records(tally)
+    if described is None and (program or timed):
+        described = _this_gpu()
+    result = audit_tally(tally, described, policy.ignore)
+    measured = _measure(result) if timed else {}
+
+    if as_json:
+        print_json(
+            environment=result.environment.model_dump(mode="json"),
+            command={"arguments": program, "exit_status": status} if program else None,
+            calls=result.calls,
+            unreadable=result.unreadable,
+            reports=[_json(each, measured.get(each.spec)) for each in result.reports],
+            unchecked=[each.model_dump(mode="json") for each in result.unchecked],
+        )
+    else:
+        if status is not None:
+            show("", text(f"The command {ending(status)}.", "bold red" if status else ""))
+        _show(result, measured)
+    findings = [finding for report in result.reports for finding in report.findings]
+    findings += [each.finding for each in result.unchecked if each.finding]
+    policy.exit(findings, failed=bool(status))
+
+
+def _this_gpu() -> Environment | None:
+    """Without our own cuBLAS, since the program may have loaded another. Its log tells which."""
+    here = Environment.current()
+    kept = ("gpu", "cc", "driver", "driver_cuda", "os", "variables")
+    return Environment(**{name: getattr(here, name) for name in kept}) if here.has_gpu else None
+
+
+def _read(paths: list[Path]) -> Tally:
+    tally = Tally()
+    total = sum(path.stat().st_size for path in paths if path.is_file())
+    with progress("Reading", total) as advance:
+        for path in paths:
+            if str(path) != "-":
+                read_log(path, tally, advance)
+                continue
+            try:
+                read_stream(sys.stdin.buffer, tally, advance)
+            except READ_ERRORS as problem:
+                raise unreadable("standard input", problem) from None
+    return tally
+
+
+def _measure(result: Audit) -> _Measured:
+    measured = {}
+    with progress("Timing", len(result.reports)) as advance:
+        for report in result.reports:
+            measured[report.spec] = measure(report.spec, report.routines[0])
+            advance(1)
+    return measured
+
+
+def _json(report: AuditedGemm, measured: Measurement | None) -> dict[str, Any]:
+    entry = report_json(report) | {"as_written": as_written(report.spec)}
+    if measured:
+        outcomes = {"logged": measured.logged, "planned": measured.planned}
+        entry["measured"] = {
+            name: outcome and outcome_json(report.spec, outcome)
+            for name, outcome in outcomes.items()
+        } | {"problem": measured.problem}
+    return entry
+
+
+def _row(number: int, report: AuditedGemm, measured: Measurement | None) -> list[object]:
+    row: list[object] = [number, report.count, as_written(report.spec)]
+    row.append(duration(report.lost_seconds) if report.lost_seconds else "")
+    for outcome in measured[:2] if measured else ():
+        wrong = outcome and not outcome.verified
+        row.append(text("WRONG", "red") if wrong else duration(outcome.seconds) if outcome else "")
+    codes = (each.bug or each.code for each in report.findings if each.severity != "info")
+    return [*row, text(", ".join(dict.fromkeys(codes)), "yellow")]
+
+
+def _show(result: Audit, measured: _Measured) -> None:
+    reports = result.reports
+    show(text(f"On {result.environment}"))
+    show(text(f"{result.calls:,} GEMM calls, with {len(reports):,} distinct specs", "bold"))
+    if reports:
+        timings = ("As logged", "As planned") if measured else ()
+        header = ("", "Calls", "As written (row-major)", "Lost", *timings, "Findings")
+        rows = [_row(i, each, measured.get(each.spec)) for i, each in enumerate(reports[:_ROWS], 1)]
+        show("", grid(rows, header))
+    if len(reports) > _ROWS:
+        show(text(f"and {len(reports) - _ROWS:,} more, which --json has", "dim"))
+    flagged = [(number, each) for number, each in enumerate(reports, 1) if each.findings]
+    for number, report in flagged[:_DETAILS]:
+        show("", text(f"{number}. {as_written(report.spec)}", "bold"))
+        show(text(f"logged by {', '.join(report.routines)} as {report.spec}", "dim"))
+        show_findings(report.findings)
+    for spec, each in measured.items():
+        if each.problem:
+            show(text(f"Not timed: {as_written(spec)}: {each.problem}", "dim"))
+    _show_gaps(result)
+    gains: Counter[str] = Counter()
+    for report in reports:
+        gains.update(dict.fromkeys(report.advice, report.count))
+    if gains:
+        show("", text("What to change", "bold"))
+        lines = (f"{advice} ({count:,} calls)" for advice, count in gains.items())
+        show(*map(text, list(lines)[:_DETAILS]), indent=2)
+    elif not result.calls:
+        show(text("No GEMM was logged. Kernels of Triton, CUTLASS or XLA's own leave no record."))
+
+
+def _show_gaps(result: Audit) -> None:
+    if result.unchecked:
+        rows = [
+            (
+                each.count,
+                each.routine,
+                " x ".join(str(each.arguments[name]) for name in "mnk" if name in each.arguments),
+                text(f"error bad-argument: {each.reason}", "red") if each.finding else each.reason,
+            )
+            for each in result.unchecked[:_ROWS]
+        ]
+        show("", text("Unchecked", "bold"), grid(rows, ("Calls", "Routine", "m x n x k", "Why")))
+    if unknown := [item for report in result.reports for item in report.unchecked]:
+        show("")
+        show_unchecked(unknown)
+    if result.unreadable:
+        show(text(f"Records that could not be read: {result.unreadable:,}", "yellow"))

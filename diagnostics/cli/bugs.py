@@ -1,0 +1,119 @@
+"""gemm-doctor bugs."""
+
+from typing import Annotated, Any
+
+import typer
+
+from gemm_core.backends.cublas import bug_table
+from gemm_core.backends.cublas.bug_table import Bug
+from gemm_core.diagnostics.bugs.releases import (
+    is_newer_than_database,
+    nearest_fix,
+    newest_covered,
+    release_name,
+)
+from gemm_core.diagnostics.bugs.wording import newer_than_database
+from gemm_core.diagnostics.cli.output import grid, labelled, print_json, show, text
+from gemm_core.diagnostics.cli.parameters import command, with_json, with_machine
+from gemm_core.environment import Environment
+from gemm_core.errors import OperandError
+from gemm_core.versions import dotted
+
+
+@command(with_machine, with_json)
+def bugs(
+    described: Environment | None,
+    as_json: bool,
+    name: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="One bug to show in full, as in K51.")
+    ] = None,
+) -> None:
+    """List the known bugs of a cuBLAS and a GPU, and the nearest version that fixes them."""
+    env, known = described or Environment.current(), bug_table.bugs()
+    if name is not None and name.upper() not in known:
+        raise OperandError(f"there is no bug {name!r}: `gemm-doctor bugs` lists them")
+    chosen = [known[name.upper()]] if name else [bug for bug in known.values() if bug.on(env)]
+    fixable = [bug for bug in chosen if bug.fixed and bug.on(env) == "applies"]
+    fix, too_new = nearest_fix(fixable, env), is_newer_than_database(env.cublas_version or ())
+    if as_json:
+        print_json(
+            environment=env.model_dump(mode="json"),
+            bugs=[_json(bug, env) for bug in chosen],
+            nearest_fix=fix and dotted(fix),
+            database=newest_covered(),
+            newer_than_database=too_new,
+        )
+        return
+    show(text(f"On {env}"))
+    if name:
+        _show_one(chosen[0], env)
+    else:
+        _show_list(chosen, env)
+    if fix:
+        names = ", ".join(bug.id for bug in fixable)
+        show("", text(f"The nearest version that fixes {names} is {release_name(fix)}.", "bold"))
+        if added := [bug.id for bug in _new_in(dotted(fix), env)]:
+            show(text(f"It brings {', '.join(added)}."))
+    if too_new:
+        note = newer_than_database(env)
+        show("", text(f"{note.message}. {note.fix}", "bold yellow"))
+    elif not env.cublas:
+        show("", text("The cuBLAS version is not known: give --cublas or --cuda."))
+
+
+def _new_in(version: str, env: Environment) -> list[Bug]:
+    later = env.model_copy(update={"cublas": version})
+    return [b for b in bug_table.bugs().values() if b.on(later) == "applies" and not b.on(env)]
+
+
+def _json(bug: Bug, env: Environment) -> dict[str, Any]:
+    fix = nearest_fix([bug], env) if bug.on(env) else None
+    return {
+        "id": bug.id,
+        "standing": bug.on(env),
+        "effects": bug.effects,
+        "when": bug.when,
+        "lt": bug.lt,
+        "gpus": bug.gpus or [],
+        "since": bug.since and dotted(bug.since),
+        "seen": bug.seen and dotted(bug.seen),
+        "fixed": list(map(dotted, bug.fixed)),
+        "nearest_fix": fix and dotted(fix),
+        "avoid": bug.avoid,
+        "source": bug.source,
+    }
+
+
+def _when(bug: Bug) -> str:
+    return f"cuBLASLt: {bug.when}" if bug.lt else bug.when
+
+
+def _show_list(chosen: list[Bug], env: Environment) -> None:
+    titles = {
+        "applies": "This version and GPU have these bugs",
+        "may apply": "They may have these, whose first version, fix or GPUs are not known",
+    }
+    for standing, title in titles.items():
+        rows = [
+            (bug.id, ", ".join(bug.effects), _when(bug), _json(bug, env)["nearest_fix"] or "")
+            for bug in chosen
+            if bug.on(env) == standing
+        ]
+        if rows:
+            show("", text(title, "bold"), grid(rows, ("Id", "Effect", "When", "Fixed in")))
+
+
+def _show_one(bug: Bug, env: Environment) -> None:
+    entry = _json(bug, env)
+    rows = [
+        ("Here", entry["standing"] or "does not apply"),
+        ("Effect", ", ".join(bug.effects)),
+        ("When", _when(bug)),
+        ("GPUs", f"compute capability {', '.join(bug.gpus)}" if bug.gpus else "any"),
+        ("Since", entry["since"] or "not known"),
+        ("Seen in", entry["seen"]),
+        ("Fixed in", ", ".join(entry["fixed"]) or "not known"),
+        ("Avoid", bug.avoid),
+        ("Source", bug.source),
+    ]
+    show("", text(bug.id, "bold"), labelled(rows))

@@ -1,0 +1,72 @@
+"""gemm-doctor explain."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gemm_core.diagnostics.cli.output import grid, labelled, print_json, show, text
+from gemm_core.diagnostics.cli.parameters import command, with_json, with_named_machine
+from gemm_core.diagnostics.failures import ranking
+from gemm_core.diagnostics.terms import as_written
+from gemm_core.diagnostics.text_files import read_stream, read_text
+from gemm_core.environment import Environment
+from gemm_core.errors import OperandError
+
+_FILE_NAME = re.compile(r"\S+\.(log|txt|out|err|gz|json|md)")
+
+
+@command(with_named_machine, with_json)
+def explain(
+    described: Environment | None,
+    as_json: bool,
+    source: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[TEXT | FILE | -]", help="The error. Default: standard input."),
+    ] = None,
+) -> None:
+    """Rank the causes of anyone's cuBLAS error, from its text."""
+    result = ranking.explain(_text(" ".join(source or "-")), described)
+    if as_json:
+        print_json(**result.model_dump(mode="json"))
+        return
+    if result.causes:
+        _show_facts(result)
+    show(text(result.summary, "bold"))
+    for number, cause in enumerate(result.causes, 1):
+        rows = [("why", cause.why), ("confirm", cause.confirm), ("fix", cause.fix)]
+        show("", text(f"{number}. {cause.code}", "bold"))
+        show(grid((text(label, "dim"), value) for label, value in rows), indent=3)
+    env = result.environment
+    if result.causes and not result.decided and not (env.cc and env.cuda):
+        show("", text("--gpu, --cuda and --driver, or --here, would sharpen this.", "dim"))
+
+
+def _text(source: str) -> str:
+    if source == "-":
+        if sys.stdin.isatty():
+            print("Paste the error, and end it with Ctrl-D.", file=sys.stderr)
+        return read_stream(sys.stdin.buffer, "standard input", ranking.LONGEST_TEXT)
+    # Path.exists raises for text that is too long to be a name.
+    if os.path.exists(source):  # noqa: PTH110
+        return read_text(Path(source), ranking.LONGEST_TEXT)
+    if _FILE_NAME.fullmatch(source):
+        raise OperandError(f"there is no file {source}")
+    return source
+
+
+def _show_facts(result: ranking.Explanation) -> None:
+    arguments = ", ".join(f"{name} = {value}" for name, value in result.arguments.items())
+    whole = result.spec if "trans_a" in result.arguments else None
+    rows = [
+        ("Status", result.status),
+        ("Routine", result.routine),
+        ("Call", whole or arguments),
+        ("As written", whole and as_written(whole)),
+        ("Machine", result.environment != Environment() and result.environment),
+    ]
+    if any(value for _, value in rows):
+        show(labelled(rows), "")

@@ -1,0 +1,1 @@
+"""`env`, `fleet` and `selftest`: what is installed, and whether it works."""

@@ -1,0 +1,1 @@
+"""`audit`: the GEMMs of anyone's program, from cuBLAS's two logs."""

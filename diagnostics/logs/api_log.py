@@ -1,0 +1,183 @@
+"""Reads cuBLAS's own log (CUBLAS_LOGINFO_DBG=1), in which a record has a line for each argument.
+
+Threads write those lines in turn, with nothing to say whose each is. So a line goes to the open
+record that expects that argument next. Where several do, the choice is a guess, and a guessed
+record counts only if the same call is also seen where there was no doubt.
+"""
+
+import re
+from collections import Counter
+from functools import lru_cache
+
+from gemm_core.diagnostics.logs.api_calls import ADDRESSES, ALIASES, NAMES, parameters_of, read_call
+from gemm_core.diagnostics.logs.calls import MOST_DISTINCT, Call, Tally, alignment_of
+
+OPENING, CONTINUING = "I! cuBLAS", "i!"
+_HEADER = re.compile(r"(?: \(v([0-9.]+)\))? function \S+ (\w+)")
+_MATH_MODE = re.compile(r"MathMode=(\w+)")
+_CLOCK = re.compile(r"[0-9]+:[0-9]+:[0-9][0-9.,]*|[0-9]+\.[0-9]{3,}")
+_LABEL = re.compile(r".{0,200}[]):|>]")
+_END = "Process"
+_MOST_OPEN, _MOST_WRITERS = 64, 4096
+
+
+@lru_cache(maxsize=8192)
+def _argument(rest: str) -> tuple[str, str] | None:
+    """The name and value in what follows a line's mark; None if a spec has no use for them."""
+    if rest.startswith(_END):
+        mode = _MATH_MODE.search(rest)
+        return _END, mode[1] if mode else ""
+    name, _, tail = rest.partition(":")
+    name = ALIASES.get(name.strip(), name.strip())
+    if name not in NAMES:
+        return None
+    value = tail.partition("val=")[2].strip()
+    return name, str(alignment_of(value)) if name in ADDRESSES else value
+
+
+@lru_cache(maxsize=4096)
+def _writer(prefix: str) -> str:
+    """What launchers put before each line, such as "[rank3]:", less any time of day."""
+    return _CLOCK.sub("", prefix).strip()
+
+
+class _Record:
+    __slots__ = ("expects", "guessed", "later", "overtaken_by", "overtook", "routine", "values")
+
+    def __init__(self, routine: str, parameters: tuple[str, ...]) -> None:
+        self.routine, self.later = routine, iter((*parameters, _END))
+        self.expects: str | None = next(self.later)
+        self.values: list[str] = []
+        self.guessed = False
+        # A record that stalls is either cut off, or its thread is waiting. Those that overtake it
+        # are sure only in the first case, which the end of the log tells.
+        self.overtook: _Record | None = None
+        self.overtaken_by: Counter[Call | None] | None = None
+
+
+class ApiLog:
+    """One file's records. Call `close` at its end."""
+
+    def __init__(self, tally: Tally) -> None:
+        self._tally = tally
+        # For each writer, the record that had the last line comes last.
+        self._open: dict[str, list[_Record]] = {}
+        self._newest: list[_Record] = []
+        self._guesses: Counter[Call | None] = Counter()
+        # How sure calls begin, to guess by.
+        self._beginnings: set[int] = set()
+
+    def open(self, prefix: str, rest: str) -> None:
+        self._tally.recognised = True
+        if not (header := _HEADER.match(rest)):
+            self._tally.add(None)
+            return
+        version, routine = header.groups()
+        # Versions before 12.9 print two numbers, and those are the toolkit's or out of date.
+        if version and version.count(".") == 2 and len(self._tally.versions) < 8:
+            self._tally.versions.add(version)
+        if len(self._open) > _MOST_WRITERS:
+            self._open = {writer: held for writer, held in self._open.items() if held}
+            while len(self._open) > _MOST_WRITERS // 2:
+                self._abandon(self._open.pop(next(iter(self._open))))
+        # A header may be glued to other output, such as a progress bar, which its arguments lack.
+        writer = _writer(prefix)
+        if writer not in self._open and not _LABEL.fullmatch(writer):
+            writer = max(filter(writer.startswith, self._open), key=len, default=writer)
+        self._newest = records = self._open.setdefault(writer, [])
+        if parameters := parameters_of(routine):
+            records.append(_Record(routine, parameters))
+            if len(records) > _MOST_OPEN:
+                self._abandon([records.pop(0)])
+        elif "gemm" in routine.lower():
+            self._tally.add(Call(routine, obstacle="no spec stands for this routine"))
+
+    def extend(self, prefix: str, rest: str) -> None:
+        records = self._open.get(prefix and _writer(prefix), self._newest)
+        if not (records and (argument := _argument(rest))):
+            return
+        name, value = argument
+        record: _Record | None = records[-1]
+        if len(records) > 1 or records[-1].expects != name:
+            record = self._owner(records, name, value)
+        if record is None:
+            return
+        record.expects = next(record.later, None)
+        if name == _END:
+            records.pop()
+            self._finish(record, value)
+        else:
+            record.values.append(value)
+
+    def _owner(self, records: list[_Record], name: str, value: str) -> _Record | None:
+        """The record that a line belongs to, moved to the end of `records`."""
+        rivals = [each for each in records if each.expects == name]
+        if not rivals:
+            # Another routine, such as gemv, has this argument too: one of ours may have taken its.
+            for each in records if name != _END else ():
+                each.guessed |= name in (parameters_of(each.routine) or ())[: len(each.values)]
+            return None
+        owner = rivals[-1]
+        others = [e for e in rivals if (e.routine, e.values) != (owner.routine, owner.values)]
+        if others and name != _END:
+            owner.overtook = others[-1]
+            owner = next((e for e in rivals[::-1] if self._is_known(e, [*e.values, value])), owner)
+            for each in rivals:
+                each.guessed |= not (each is owner is records[-1])
+        if name != _END and not self._is_known(owner, [*owner.values, value]):
+            owner = self._second_thought(owner, records, value)
+        records.remove(owner)
+        records.append(owner)
+        return owner
+
+    def _is_known(self, record: _Record, values: list[str]) -> bool:
+        return hash((record.routine, *values)) in self._beginnings
+
+    def _second_thought(self, owner: _Record, records: list[_Record], value: str) -> _Record:
+        """If the owner's last lines, and this one, suit a record that is behind it, move them."""
+        for other in records:
+            place = len(other.values)
+            values = other.values + owner.values[place:]
+            movable = other.guessed and other.routine == owner.routine
+            if movable and place < len(owner.values) and self._is_known(other, [*values, value]):
+                other.values, owner.values = values, owner.values[:place]
+                other.expects, owner.expects = owner.expects, other.expects
+                other.later, owner.later = owner.later, other.later
+                owner.guessed = True
+                return other
+        return owner
+
+    def _finish(self, record: _Record, math_mode: str) -> None:
+        call = read_call(record.routine, tuple(record.values), math_mode)
+        for earlier, count in (record.overtaken_by or {}).items():
+            self._hold(self._guesses, earlier, count)
+        stalled = record.overtook
+        if record.guessed or (stalled and not stalled.expects):
+            self._hold(self._guesses, call, 1)
+        elif stalled:
+            stalled.overtaken_by = stalled.overtaken_by or Counter()
+            self._hold(stalled.overtaken_by, call, 1)
+        else:
+            whole = (record.routine, *record.values)
+            if hash(whole) not in self._beginnings and len(self._tally.calls) < MOST_DISTINCT:
+                self._beginnings.update(hash(whole[: end + 1]) for end in range(len(whole)))
+            self._tally.add(call)
+
+    def _hold(self, held: Counter[Call | None], call: Call | None, count: int) -> None:
+        held[call if call in held or len(held) < MOST_DISTINCT else None] += count
+
+    def _abandon(self, records: list[_Record]) -> None:
+        for record in reversed(records):
+            for call, count in (record.overtaken_by or {}).items():
+                self._tally.add(call, count)
+            record.overtaken_by = None
+            if record.expects == _END:
+                self._finish(record, "")
+            else:
+                self._tally.add(None)
+
+    def close(self) -> None:
+        for records in self._open.values():
+            self._abandon(records)
+        for call, count in self._guesses.items():
+            self._tally.add(call if call in self._tally.calls else None, count)

@@ -1,0 +1,226 @@
+"""Checks the GEMMs of a tally, and orders them by the time that they lose."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from gemm_core.alignment import ALIGNMENT, misalignments
+from gemm_core.api import diagnose
+from gemm_core.backends.cublas.screening import bugs_of
+from gemm_core.costs import gemm_time
+from gemm_core.diagnostics.bugs.wording import bug_finding
+from gemm_core.diagnostics.logs.calls import MOST_DISTINCT, Call, Tally
+from gemm_core.diagnostics.logs.grouping import Group, group
+from gemm_core.diagnostics.logs.reading import read_log
+from gemm_core.dtypes import HALVES
+from gemm_core.environment import Environment
+from gemm_core.errors import OperandError
+from gemm_core.findings import Finding, Report, error, info
+from gemm_core.spec import GemmSpec, has_product
+from gemm_core.steps import round_up
+
+# int8 at 8192 cubed on an H200: 1368 TOP/s in cuBLAS's TN, and 126 to 166 in the other layouts.
+_INT8_LAYOUT_SLOWDOWN = 9
+_StrPath = str | os.PathLike[str]
+
+
+class AuditedGemm(Report):
+    """The report on one spec, which was called `count` times.
+
+    `lost_seconds` is for all those calls, as the cost model estimates it for an H200.
+    """
+
+    count: int
+    lost_seconds: float
+    advice: tuple[str, ...]
+    routines: tuple[str, ...]
+
+
+class UncheckedCall(BaseModel):
+    """Calls that no spec stands for. `finding` is set if that is because cuBLAS refuses them."""
+
+    model_config = ConfigDict(frozen=True)
+
+    routine: str
+    arguments: dict[str, Any]
+    count: int
+    reason: str
+    finding: Finding | None = None
+
+
+class Audit(BaseModel):
+    """`reports` has those with an error first, and then those that lose the most time."""
+
+    model_config = ConfigDict(frozen=True)
+
+    environment: Environment
+    reports: tuple[AuditedGemm, ...]
+    unchecked: tuple[UncheckedCall, ...]
+    # Records that are cut off, damaged, or mixed with another thread's beyond telling apart.
+    unreadable: int
+
+    @property
+    def calls(self) -> int:
+        """How many GEMMs were logged, checked or not."""
+        return sum(each.count for each in self.reports) + sum(e.count for e in self.unchecked)
+
+
+def audit(
+    paths: _StrPath | Iterable[_StrPath],
+    env: Environment | None = None,
+    *,
+    ignore: Iterable[str] = (),
+) -> Audit:
+    """Check every GEMM in cuBLAS's logs, of either format. `env` is the machine that wrote them."""
+    tally = Tally()
+    files = [Path(each) for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    for path in distinct_files(files):
+        read_log(path, tally, lambda nbytes: None)
+    require_records(tally)
+    return audit_tally(tally, env, ignore)
+
+
+def distinct_files(paths: Iterable[Path]) -> list[Path]:
+    return list({os.path.realpath(path): path for path in paths}.values())
+
+
+def require_records(tally: Tally) -> None:
+    if not tally.recognised:
+        raise OperandError(
+            "there is no cuBLAS record in this: make a log with CUBLASLT_LOG_LEVEL=2, "
+            "or use `gemm-doctor audit -- COMMAND`"
+        )
+
+
+def audit_tally(tally: Tally, env: Environment | None, ignore: Iterable[str]) -> Audit:
+    env, grouped = _with_logged_version(env or Environment(), tally), group(tally.calls)
+    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+    reports = [_checked(spec, each, env, ignore) for spec, each in grouped.gemms.items()]
+    reports.sort(key=_urgency, reverse=True)
+    unchecked = [_unchecked(*each, refused=True) for each in grouped.illegal.most_common()]
+    unchecked += [_unchecked(*each) for each in grouped.inexpressible.most_common()]
+    if tally.overflow:
+        reason = f"only the first {MOST_DISTINCT:,} distinct calls of a log format are checked"
+        unchecked.append(_unchecked(Call("any", obstacle=reason), tally.overflow))
+    return Audit(
+        environment=env,
+        reports=tuple(reports),
+        unchecked=tuple(unchecked),
+        unreadable=tally.unreadable,
+    )
+
+
+def _with_logged_version(env: Environment, tally: Tally) -> Environment:
+    if env.cublas or len(tally.versions) != 1:
+        return env
+    (version,) = tally.versions
+    if not re.fullmatch(r"[0-9]{1,2}(\.[0-9]{1,2}){2}", version):
+        return env
+    logged = Environment.describe(cublas=version)
+    return env.model_copy(update={"cublas": logged.cublas, "cuda": env.cuda or logged.cuda})
+
+
+def _unchecked(call: Call, count: int, refused: bool = False) -> UncheckedCall:
+    reason = call.obstacle or ""
+    return UncheckedCall(
+        routine=call.routine,
+        arguments=dict(call.fields),
+        count=count,
+        reason=reason,
+        finding=error("bad-argument", reason, "Correct the call.") if refused else None,
+    )
+
+
+def _urgency(report: AuditedGemm) -> tuple[object, ...]:
+    severities, spec = {finding.severity for finding in report.findings}, report.spec
+    work = report.count * spec.batch * spec.m * spec.n * spec.k
+    return "error" in severities, report.lost_seconds, "warning" in severities, work
+
+
+def _checked(spec: GemmSpec, logged: Group, env: Environment, ignore: list[str]) -> AuditedGemm:
+    report = diagnose(spec, env, ignore=ignore)
+    excused = {each.lower() for each in ignore}
+    seen = [
+        each
+        for each in dict.fromkeys(_kernel_findings(spec, logged.calls, env))
+        if not excused & {each.code, (each.bug or "").lower()}
+    ]
+    findings = [
+        _with_logged_cause(each, logged.calls)
+        for each in report.findings
+        if not (each.bug and each.bug in {sharper.bug for sharper in seen})
+    ]
+    return AuditedGemm(
+        **dict(report.model_copy(update={"findings": (*findings, *seen)})),
+        count=logged.count,
+        lost_seconds=logged.count * _lost_microseconds(spec, findings) / 1e6,
+        advice=_advice(spec, findings),
+        routines=tuple(dict.fromkeys(call.routine for call in logged.calls)),
+    )
+
+
+def _with_logged_cause(finding: Finding, calls: list[Call]) -> Finding:
+    cause = next((call.rounding for call in calls if call.rounding), None)
+    if finding.code != "reduced-precision" or cause is None:
+        return finding
+    narrower = "TF32" if "TF32" in cause else "bfloat16" if "16BF" in cause else "float16"
+    message = f"{cause} lets cuBLAS round the float32 inputs to {narrower}"
+    fix = (
+        "If that is not meant, ask the framework for full precision: "
+        'torch.set_float32_matmul_precision("highest"), or JAX_DEFAULT_MATMUL_PRECISION=highest.'
+    )
+    return finding.model_copy(update={"message": message, "fix": fix})
+
+
+def _kernel_findings(spec: GemmSpec, calls: list[Call], env: Environment) -> Iterator[Finding]:
+    """What only cuBLASLt's log can tell: the algorithm that really ran."""
+    for call in calls:
+        if call.kernel is None:
+            continue
+        for bug in bugs_of(call.kernel, spec, env):
+            yield bug_finding(bug, env, sure=bug.on(env) == "applies")
+        if call.sums_in_result_type and spec.out_dtype in HALVES and spec.compute != "fp16":
+            yield info(
+                "fp16-accumulation",
+                f"its kernel cuts k into {call.kernel.splits} pieces, "
+                f"and adds up their sums in {spec.out_dtype}",
+                "CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION forbids that; in PyTorch, "
+                "see allow_fp16_reduced_precision_reduction and its bf16 twin.",
+            )
+
+
+def _matters(code: str, findings: list[Finding]) -> bool:
+    return any(each.code == code and each.severity != "info" for each in findings)
+
+
+def _lost_microseconds(spec: GemmSpec, findings: list[Finding]) -> float:
+    codes = {each.code for each in findings}
+    if not has_product(spec) or not codes & {"misaligned", "bad-layout"}:
+        return 0.0
+    best = gemm_time(spec)
+    if spec.dtype == "int8" and _matters("bad-layout", findings):
+        return best * (_INT8_LAYOUT_SLOWDOWN - 1)
+    worst = min((fault.aligned_bytes for fault in misalignments(spec)), default=ALIGNMENT)
+    return max(gemm_time(spec, worst) - best, 0.0)
+
+
+def _advice(spec: GemmSpec, findings: list[Finding]) -> tuple[str, ...]:
+    """By value and not by name: the user knows 50257, but not that cuBLAS calls it m."""
+    faults = misalignments(spec) if _matters("misaligned", findings) else []
+    extents = [fault for fault in faults if fault.field in ("m", "n", "k")]
+    advice = []
+    for _, name, value, multiple, _ in extents or faults:
+        if name == "alignment":
+            advice.append(f"an operand starts off a {multiple}-byte boundary: copy that slice")
+        else:
+            what = value if extents else f"a stride of {value}"
+            advice.append(
+                f"{what} is not a multiple of {multiple}: pad it to {round_up(value, multiple)}"
+            )
+    if _matters("bad-layout", findings):
+        advice.append("store both inputs with the summed dimension last, as in x @ w.T")
+    return tuple(dict.fromkeys(advice))

@@ -1,0 +1,34 @@
+"""Times a logged GEMM on this GPU: as it was logged, and as a plan would run it."""
+
+from typing import NamedTuple
+
+from gemm_core.dispatch import decision_for, request_for
+from gemm_core.errors import GemmError
+from gemm_core.options import Options
+from gemm_core.planner import decide
+from gemm_core.spec import GemmSpec, has_product
+from gemm_core.tuning.trial import Outcome, Trial
+
+
+class Measurement(NamedTuple):
+    logged: Outcome | None = None
+    planned: Outcome | None = None
+    # Why either is missing.
+    problem: str | None = None
+
+
+def measure(spec: GemmSpec, routine: str) -> Measurement:
+    """On random data. A direct call that the checks refuse is not made: it may crash the GPU."""
+    if not has_product(spec):
+        return Measurement(problem="nothing is multiplied")
+    backend = "lt" if routine == "cublasLtMatmul" else "gemm_ex"
+    backend += "_64" if routine.endswith("_64") else ""
+    direct = decide(request_for(spec, None, Options(backend=backend, remedies=False)))
+    ours = decision_for(request_for(spec, None, Options(device_kind="cuda")))
+    try:
+        trial = Trial(spec, ours.request.env)
+        logged, planned = (trial.run(each) if each.schedule else None for each in (direct, ours))
+    except GemmError as problem:
+        return Measurement(problem=str(problem))
+    refusals = (*direct.refusals, *ours.refusals)
+    return Measurement(logged, planned, refusals[0].message if refusals else None)

@@ -1,0 +1,40 @@
+"""cuBLAS's names and numbers for types, as logs and error messages print them."""
+
+import re
+
+from gemm_core.backends.cublas.signatures import COMPUTE_TYPES
+from gemm_core.dtypes import DTYPES, dtype_name
+from gemm_core.spec import GemmSpec, swap_operands
+
+# The letter in cublasSgemm and its relatives.
+LETTERS = {"H": "float16", "S": "float32", "D": "float64", "C": "complex64", "Z": "complex128"}
+DTYPE_CODES = {dtype.cuda_code: name for name, dtype in DTYPES.items()}
+COMPUTE_CODES = {code: name for name, code in COMPUTE_TYPES.items()}
+_COMPUTES = {"16F": "fp16", "32F": "fp32", "64F": "fp64", "32I": "int32"}
+
+
+def cuda_dtype(name: str) -> str:
+    """From CUDA_R_16F or R_16F. It raises ValueError for a type that no spec has."""
+    try:
+        return dtype_name(f"CUDA_{name.removeprefix('CUDA_')}")
+    except ValueError:
+        raise ValueError(f"no spec has the type {name}") from None
+
+
+def cuda_compute(name: str) -> str:
+    """From CUBLAS_COMPUTE_32F_FAST_TF32, or CUDA_R_32F as it was before cuBLAS 11."""
+    if not (sums := re.search("|".join(_COMPUTES), name)):
+        raise ValueError(f"no spec has the compute type {name}")
+    # FAST_16F and FAST_16BF also round float32 inputs, and by no less than TF32 does.
+    return "tf32" if "_FAST_" in name else _COMPUTES[sums[0]]
+
+
+def as_written(spec: GemmSpec) -> str:
+    """The row-major product that a user of PyTorch or NumPy wrote to get this call."""
+    call = swap_operands(spec) if spec.layout == "col" else spec
+    batch = f"{call.batch} x " if call.batch != 1 else ""
+    a, b = (
+        f"({batch}{matrix.lines} x {matrix.width})" + {"N": "", "T": ".T", "C": ".H"}[op]
+        for matrix, op in zip(call.stored(), (call.trans_a, call.trans_b), strict=False)
+    )
+    return f"{a} @ {b} {call.dtype}"
