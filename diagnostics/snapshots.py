@@ -1,11 +1,10 @@
 """Snapshots: the output of `gemm-doctor env --json`."""
 
-import json
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from gemm_core.diagnostics.text_files import read_text, unreadable
+from gemm_core.diagnostics.text_files import parse_json, read_text
 from gemm_core.environment import Environment
 from gemm_core.errors import OperandError
 from gemm_core.findings import Finding
@@ -23,10 +22,7 @@ class Snapshot(BaseModel):
 
 
 def read_snapshot(path: Path) -> Snapshot:
-    try:
-        content = json.loads(read_text(path, LARGEST_SNAPSHOT))
-    except (json.JSONDecodeError, RecursionError) as problem:
-        raise unreadable(path, problem) from None
+    content = parse_json(read_text(path, LARGEST_SNAPSHOT), path)
     if not isinstance(content, dict) or not isinstance(content.get("environment"), dict):
         raise OperandError(f"{path} is not a snapshot: make one with `gemm-doctor env --json`")
     if content.get("schema") != SCHEMA:

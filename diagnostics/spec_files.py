@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import re
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -11,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from gemm_core.diagnostics.text_files import read_text, unreadable
+from gemm_core.diagnostics.text_files import parse_json, read_text, unreadable
 from gemm_core.errors import OperandError
 from gemm_core.spec import GemmSpec, describe_invalid
 
@@ -35,10 +34,10 @@ def read_specs(path: Path, note: _Note) -> list[_Counted]:
     text = read_text(path, LARGEST_FILE)
     try:
         if re.match(r"\s*(\{|\[\s*[]{\[\d\"])", text):
-            specs = _from_json(json.loads(text), path)
+            specs = _from_json(parse_json(text, path), path)
         else:
             specs = _from_csv(text, path, note)
-    except (json.JSONDecodeError, csv.Error, RecursionError) as problem:
+    except csv.Error as problem:
         raise unreadable(path, problem) from None
     if not specs:
         raise OperandError(f"{path} has no specs")

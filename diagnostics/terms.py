@@ -37,4 +37,6 @@ def as_written(spec: GemmSpec) -> str:
         f"({batch}{matrix.lines} x {matrix.width})" + {"N": "", "T": ".T", "C": ".H"}[op]
         for matrix, op in zip(call.stored(), (call.trans_a, call.trans_b), strict=False)
     )
-    return f"{a} @ {b} {call.dtype}"
+    addends = " + c" * call.accumulate + " + bias" * call.bias
+    notes = (call.dtype, call.activation, call.scaling and f"{call.scaling} scales")
+    return f"{a} @ {b}{addends} {', '.join(filter(None, notes))}"

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from pathlib import Path
@@ -59,3 +60,10 @@ def read_text(path: Path, limit: int) -> str:
             return read_stream(raw, path, limit)
     except OSError as problem:
         raise unreadable(path, problem) from None
+
+
+def parse_json(text: str, name: object) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as problem:
+        raise unreadable(name, problem) from None

@@ -1,13 +1,14 @@
 """Tells which cuBLASLt algorithms a known bug condemns, before one is launched."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import Structure, byref, c_int32, c_size_t, c_uint16, c_uint32, sizeof
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from gemm_core.backends.cublas.bug_table import Bug, bugs, passes
 from gemm_core.backends.cublas.library import Library, failure
 from gemm_core.environment import Environment
+from gemm_core.errors import CublasError
 from gemm_core.spec import GemmSpec
 
 # Attributes and values, from cublasLt.h.
@@ -17,6 +18,8 @@ _ID, _SPLITS, _STAGES, _CLUSTER = 0, 2, 6, 8
 _STAGE_SIZES = {32: 8, 33: 16, 34: 32, 35: 64, 36: 128, 37: 256, 38: 768}
 # 1x1x1, 2x1x1, 1x2x1, 3x1x1 and 1x3x1. All other shapes have 4 blocks or more, and AUTO may.
 _SMALL_CLUSTERS = {2: 1, 3: 2, 5: 2, 17: 3, 32: 3}
+_MOST_CANDIDATES = 64
+_Result = TypeVar("_Result", bound=Structure)
 
 
 class Kernel(NamedTuple):
@@ -74,3 +77,26 @@ def condemned(
     if not kernel_bugs(env):
         return None
     return next((bug.id for bug in bugs_of(read_kernel(library, algorithm), spec, env)), None)
+
+
+def screened(
+    heuristic: Callable[[int], list[_Result]],
+    most: int,
+    library: Library,
+    spec: GemmSpec,
+    env: Environment,
+) -> list[_Result]:
+    """Up to `most` results that no bug condemns. `heuristic` takes the number to ask for."""
+    best = heuristic(most)
+    bug = next(filter(None, (condemned(library, each, spec, env) for each in best)), None)
+    if bug is None:
+        return best
+    safe = [each for each in heuristic(_MOST_CANDIDATES) if not condemned(library, each, spec, env)]
+    if not safe:
+        raise CublasError(
+            f"every cuBLASLt algorithm for {spec} has the known bug {bug}. {bugs()[bug].avoid}",
+            "CUBLAS_STATUS_NOT_SUPPORTED",
+            "cublasLtMatmulAlgoGetHeuristic",
+            spec,
+        )
+    return safe[:most]

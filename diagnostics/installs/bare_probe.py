@@ -17,6 +17,7 @@ _WAKE = {
     "jax": lambda module: module.devices(),
     "paddle": lambda module: module.utils.run_check(),
 }
+_logged: "list[str]" = []
 
 
 def _mapped(name: str) -> "list[str]":
@@ -29,11 +30,24 @@ def _mapped(name: str) -> "list[str]":
     return list(dict.fromkeys(filter(wanted.search, paths)))
 
 
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+def _listen(message: bytes) -> None:
+    _logged.extend(re.findall(r"cuBLAS \(v([0-9.]+)\)", message.decode(errors="replace")))
+
+
 def _describe(path: str) -> "dict[str, Any]":
     library, parts = ctypes.CDLL(path), [ctypes.c_int() for _ in range(3)]
+    # The version calls answer for libcublasLt. Only its log tells what libcublas itself is.
+    _logged.clear()
+    if hasattr(library, "cublasSetLoggerCallback"):
+        library.cublasLoggerConfigure(1, 0, 0, None)
+        library.cublasSetLoggerCallback(_listen)
     for index, part in enumerate(parts):
         if library.cublasGetProperty(index, ctypes.byref(part)):
             raise OSError("it does not tell its version")
+
+    if hasattr(library, "cublasSetLoggerCallback"):
+        library.cublasLoggerConfigure(0, 0, 0, None)
 
     def same_major(files: "list[str]") -> "str | None":
         return next((each for each in files if f".so.{parts[0].value}" in each), None)
@@ -42,6 +56,7 @@ def _describe(path: str) -> "dict[str, Any]":
         "path": os.path.realpath(path) if os.sep in path else same_major(_mapped("cublas")) or path,
         "lt_path": same_major(_mapped("cublasLt")),
         "version": ".".join(str(part.value) for part in parts),
+        "logged_version": _logged[0] if _logged else None,
     }
 
 
@@ -60,7 +75,7 @@ def use(*modules: str) -> "dict[str, Any]":
     for name in modules:
         module = importlib.import_module(name)
         if name in _WAKE and not _mapped("cublas"):
-            _WAKE[name](module)  # type: ignore[no-untyped-call]
+            _WAKE[name](module)
     return {"loaded": [_describe(path) for path in _mapped("cublas")]}
 
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict
 
 from gemm_core.backends.cublas.search import Candidate, sibling_of
 from gemm_core.diagnostics.installs import bare_probe, children
+from gemm_core.versions import parse_version
 
 _PATIENCE = 120  # seconds: a framework on a network file system is slow to import
 _AT_ONCE = 4
@@ -24,12 +25,27 @@ class Copy(BaseModel):
     origin: str
     version: str | None = None
     lt_path: str | None = None
+    # What libcublas calls itself in its log. `version` is what libcublasLt answers.
+    logged_version: str | None = None
     # Why it does not load.
     problem: str | None = None
     # What goes wrong when a program leaves it to the system's loader to find libcublasLt.
     mixed_up: str | None = None
     # Whether it is the one that would be used.
     loads: bool = False
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the two files are of different versions, where that can be told."""
+        if not (self.version and self.logged_version):
+            return False
+        # Older ones log two numbers, which are not their version's.
+        comparable = self.logged_version.count(".") == 2 or parse_version(self.version) >= (
+            12,
+            9,
+            1,
+        )
+        return comparable and self.logged_version != self.version
 
 
 def probe(python: str, job: str, *arguments: str) -> dict[str, Any]:

@@ -120,6 +120,12 @@ def _copy_findings(copies: list[Copy], *, watched: bool) -> Iterator[Finding]:
             report = error if code == "library-mismatch" and not _any_loads(copies) else info
             message = f"{copy.path} does not load: {copy.problem}"
             yield report(code, message, "Reinstall or remove that copy.")
+        elif copy.is_mixed and Path(copy.path).parent == Path(copy.lt_path or "").parent:
+            message = (
+                f"{copy.path} calls itself {copy.logged_version}, "
+                f"but the libcublasLt beside it is version {copy.version}"
+            )
+            yield (error if copy.loads else info)("library-mismatch", message, "Reinstall both.")
         elif copy.mixed_up:
             message = (
                 f"{copy.path} is version {copy.version}, but in a program that leaves it to the "

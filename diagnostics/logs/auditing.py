@@ -186,8 +186,7 @@ def _kernel_findings(spec: GemmSpec, calls: list[Call], env: Environment) -> Ite
         if call.sums_in_result_type and spec.out_dtype in HALVES and spec.compute != "fp16":
             yield info(
                 "fp16-accumulation",
-                f"its kernel cuts k into {call.kernel.splits} pieces, "
-                f"and adds up their sums in {spec.out_dtype}",
+                f"a kernel that ran it cuts k into pieces, and adds their sums in {spec.out_dtype}",
                 "CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION forbids that; in PyTorch, "
                 "see allow_fp16_reduced_precision_reduction and its bf16 twin.",
             )

@@ -47,6 +47,7 @@ def _read(routine: str, message: str, alignment: int) -> Call | None:
     beta = _BETA.search(message)
     fields |= {"alignment": alignment, "accumulate": bool(beta and beta[1] not in ("0", "(0,0)"))}
     try:
+        fields["dtype"] = cuda_dtype(tables["Adesc"].get("type", ""))
         fields |= _features(tables)
     except ValueError as obstacle:
         return Call(routine, tuple(fields.items()), str(obstacle))
@@ -83,7 +84,7 @@ def _geometry(tables: _Tables) -> dict[str, Any]:
 
 
 def _features(tables: _Tables) -> dict[str, Any]:
-    """Types, epilogue and scales. It raises ValueError for those that no spec has."""
+    """The other types, the epilogue and the scales. It raises ValueError for those that no spec has."""
     operation = tables["computeDesc"]
     matrices = tables["Adesc"], tables["Bdesc"], tables.get("Ddesc") or tables["Cdesc"]
     for matrix in matrices:
@@ -100,9 +101,9 @@ def _features(tables: _Tables) -> dict[str, Any]:
             scaling = "vector"
         elif "SCALAR" not in mode:
             raise ValueError(f"no spec has the scale mode {mode}")
-    dtypes = (cuda_dtype(matrix.get("type", "")) for matrix in matrices)
     return {
-        **dict(zip(("dtype", "b_dtype", "out_dtype"), dtypes, strict=True)),
+        "b_dtype": cuda_dtype(matrices[1].get("type", "")),
+        "out_dtype": cuda_dtype(matrices[2].get("type", "")),
         **dict(zip(("bias", "activation"), _EPILOGUES[epilogue], strict=True)),
         "compute": cuda_compute(operation["computeType"]),
         "scaling": scaling,
