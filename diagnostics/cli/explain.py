@@ -11,6 +11,7 @@ import typer
 from gemm_core.diagnostics.cli.output import grid, labelled, print_json, show, text
 from gemm_core.diagnostics.cli.parameters import command, with_json, with_named_machine
 from gemm_core.diagnostics.failures import ranking
+from gemm_core.diagnostics.failures.excerpts import LONGEST_TEXT
 from gemm_core.diagnostics.terms import as_written
 from gemm_core.diagnostics.text_files import read_stream, read_text
 from gemm_core.environment import Environment
@@ -49,10 +50,10 @@ def _text(source: str) -> str:
     if source == "-":
         if sys.stdin.isatty():
             print("Paste the error, and end it with Ctrl-D.", file=sys.stderr)
-        return read_stream(sys.stdin.buffer, "standard input", ranking.LONGEST_TEXT)
+        return read_stream(sys.stdin.buffer, "standard input", LONGEST_TEXT)
     # Path.exists raises for text that is too long to be a name.
     if os.path.exists(source):  # noqa: PTH110
-        return read_text(Path(source), ranking.LONGEST_TEXT)
+        return read_text(Path(source), LONGEST_TEXT)
     if _FILE_NAME.fullmatch(source):
         raise OperandError(f"there is no file {source}")
     return source

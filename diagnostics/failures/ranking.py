@@ -1,7 +1,5 @@
 """Weighs the evidence for each cause of a failure."""
 
-import re
-import traceback
 from collections import defaultdict
 from typing import Any
 
@@ -11,6 +9,7 @@ from gemm_core.backends.cublas.signatures import STATUSES
 from gemm_core.diagnostics.failures import clues, reenactment
 from gemm_core.diagnostics.failures.arguments import find_arguments
 from gemm_core.diagnostics.failures.evidence import Evidence, Failure, Weight
+from gemm_core.diagnostics.failures.excerpts import excerpt
 from gemm_core.diagnostics.failures.machines import find_machine
 from gemm_core.diagnostics.failures.statuses import (
     PREFIX,
@@ -19,15 +18,12 @@ from gemm_core.diagnostics.failures.statuses import (
     find_symptom,
 )
 from gemm_core.diagnostics.rules import TEXTS
-from gemm_core.diagnostics.text_files import without_colours
 from gemm_core.environment import Environment
-from gemm_core.errors import CublasError, IncompatibleError, OperandError
+from gemm_core.errors import CublasError, IncompatibleError
 from gemm_core.spec import GemmSpec
 from gemm_core.tables import table
 
-LONGEST_TEXT = 2 * 2**20
 _MOST_CAUSES = 5
-_LONGEST_LINE = 4000
 _WITNESSES = (
     clues.from_argument_checks,
     clues.from_clues,
@@ -81,7 +77,7 @@ class Explanation(BaseModel):
 
 def explain(error: str | BaseException, env: Environment | None = None) -> Explanation:
     """Rank the causes of anyone's cuBLAS failure. `env` is its machine, if that is known."""
-    text = _tidy(_text_of(error))
+    text = excerpt(error)
     found = find_status(text) or find_symptom(text)
     position = found[0] if found else clues.first_failure(text)
     report = error.report if isinstance(error, IncompatibleError) else None
@@ -109,33 +105,6 @@ def explain(error: str | BaseException, env: Environment | None = None) -> Expla
         decided=decided,
         causes=tuple(causes),
     )
-
-
-def _text_of(error: object) -> str:
-    if isinstance(error, BaseException):
-        # With its causes, but not the source lines, whose words are no evidence.
-        lines = "".join(traceback.format_exception(error)).splitlines()
-        return "\n".join(line for line in lines if not line.startswith("    "))[-LONGEST_TEXT:]
-    if not isinstance(error, str):
-        raise OperandError(f"error is a {type(error).__name__}: give text, or an exception")
-    if len(error) > LONGEST_TEXT:
-        raise OperandError(
-            f"the text is larger than {LONGEST_TEXT // 2**20} MiB, which is the limit: "
-            "give the part around the first error"
-        )
-    return error
-
-
-def _tidy(text: str) -> str:
-    """Without colours, and without the repeats that many ranks or a loop print."""
-    # Errors that were passed on as JSON or a repr have their line ends spelled out.
-    lines = re.split(r"[\r\n]+|\\n(?![a-z])", without_colours(text))
-    pieces = (
-        line[start : start + _LONGEST_LINE + 500]
-        for line in lines
-        for start in range(0, len(line), _LONGEST_LINE)
-    )
-    return "\n".join(dict.fromkeys(pieces))
 
 
 def _rank(failure: Failure, evidence: list[Evidence]) -> tuple[list[Cause], bool]:

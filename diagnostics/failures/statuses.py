@@ -53,7 +53,7 @@ def find_symptom(text: str) -> tuple[int, str] | None:
     """The same, for failures that come with no status."""
     for name, pattern in table("failures")["symptoms"].items():
         if match := re.search(pattern, text, re.I):
-            return match.start(), name
+            return match.end() - 1, name
     return None
 
 

@@ -51,14 +51,13 @@ def _read(routine: str, message: str, alignment: int) -> Call | None:
         fields |= _features(tables)
     except ValueError as obstacle:
         return Call(routine, tuple(fields.items()), str(obstacle))
+    reduction = tables.get("algo", {}).get("reductionScheme", "")
     return Call(
         routine,
         tuple(fields.items()),
         rounding=compute if fields["compute"] == "tf32" else None,
         kernel=kernel,
-        sums_in_result_type=tables.get("algo", {})
-        .get("reductionScheme", "")
-        .endswith(("OUTPUT_TYPE", "INPLACE")),
+        sums_in_result_type=reduction.endswith(("OUTPUT_TYPE", "INPLACE")),
     )
 
 
@@ -84,7 +83,7 @@ def _geometry(tables: _Tables) -> dict[str, Any]:
 
 
 def _features(tables: _Tables) -> dict[str, Any]:
-    """The other types, the epilogue and the scales. It raises ValueError for those that no spec has."""
+    """All but its shape and the type of a. It raises ValueError for what no spec has."""
     operation = tables["computeDesc"]
     matrices = tables["Adesc"], tables["Bdesc"], tables.get("Ddesc") or tables["Cdesc"]
     for matrix in matrices:

@@ -2,6 +2,7 @@ import gzip
 import json
 import subprocess
 import sys
+from itertools import permutations
 
 import pytest
 from hypothesis import given
@@ -212,9 +213,18 @@ def test_text_a_file_and_a_pipe_read_alike(tmp_path):
     assert doctor_json("explain", "-", stdin=BF16_BATCH) == expected
 
 
+def test_evidence_is_found_in_a_long_log():
+    steps = "".join(f"step {number}: loss 0.{number}\n" for number in range(50_000))
+    chatter = "".join(f"loaded {' '.join(each)}\n" for each in permutations("abcdefgh", 6))
+    failure = f"CUDA_ERROR_OUT_OF_MEMORY\n{steps}{NO_HANDLE}\n"
+    result = explain(f"GPU 0: Tesla T4\n{chatter}{failure}{chatter.upper()}")
+    assert (result.environment.gpu, result.decided) == ("T4", True)
+    assert result.causes[0].code == "out-of-memory"
+
+
 def test_bad_input_is_refused():
     assert doctor("explain", "missing.log").exit_code == 2
-    assert "limit" in doctor("explain", stdin="x" * (2**21 + 1)).stderr
+    assert "limit" in doctor("explain", stdin="x" * (2**23 + 1)).stderr
     with pytest.raises(OperandError, match="give text"):
         explain(b"bytes")
 
