@@ -3,6 +3,7 @@
 import sys
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -98,7 +99,7 @@ def audit(
             command={"arguments": program, "exit_status": status} if program else None,
             calls=result.calls,
             unreadable=result.unreadable,
-            reports=[_json(each, measured.get(each.spec)) for each in result.reports],
+            reports=[partial(_json, each, measured.get(each.spec)) for each in result.reports],
             unchecked=[each.model_dump(mode="json") for each in result.unchecked],
         )
     else:

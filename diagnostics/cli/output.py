@@ -45,7 +45,9 @@ def complain(message: str) -> None:
 
 
 def print_json(**content: Any) -> None:
-    json.dump({"schema": SCHEMA, **content}, sys.stdout, indent=2, allow_nan=False)
+    """A function in the content is called when its turn comes, which keeps a long list small."""
+    document = {"schema": SCHEMA, **content}
+    json.dump(document, sys.stdout, indent=2, allow_nan=False, default=lambda part: part())
     print()
 
 

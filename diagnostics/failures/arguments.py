@@ -68,7 +68,9 @@ def likely_dtype(text: str) -> str | None:
 def _last_logged(text: str) -> dict[str, Any] | None:
     start = text.rfind("Adesc=[")
     line = text[start : start + 4000].partition("\n")[0]
-    call = lt_log.read_call("cublasLtMatmul", line) if start >= 0 else None
+    call = (
+        lt_log.read_call("cublasLtMatmul", *lt_log.without_addresses(line)) if start >= 0 else None
+    )
     return dict(call.fields) if call and not call.obstacle else None
 
 

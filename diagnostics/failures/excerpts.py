@@ -12,17 +12,25 @@ LONGEST_TEXT = 8 * 2**20
 # Of a long log: its start, which names the machine, and what leads up to its first failure.
 _START, _BEFORE, _AFTER = 2**16, 2**17, 2**15
 _MOST_ALIKE = 8
+# Patterns take quadratic time on endless words and lines, which no error message has.
+_LONG_WORD, _LONG_LINE = re.compile(r"\b(\w{150})\w+"), re.compile(r"([^\n]{4000}\S{0,200})")
 _NUMBERS = re.compile("[0-9]+")
 
 
 def excerpt(error: object) -> str:
     text = _without_repeats(without_colours(_text_of(error)))
+    text = "\n".join(map(_shortened, text.split("\n")))
     if len(text) <= _START + _BEFORE + _AFTER:
         return text
     failure, _ = find_status(text) or (len(text), None)
     return (
         f"{text[:_START]}\n{text[max(failure - _BEFORE, _START) : max(failure, _START) + _AFTER]}"
     )
+
+
+def _shortened(line: str) -> str:
+    line = _LONG_WORD.sub(r"\1", line) if len(line) > 150 else line
+    return _LONG_LINE.sub("\\1\n", line) if len(line) > 4000 else line
 
 
 def _text_of(error: object) -> str:

@@ -45,7 +45,6 @@ def _number(value: str) -> int:
     return int(value.rpartition("(")[2].removesuffix(")"))
 
 
-@lru_cache(maxsize=4096)
 def read_call(routine: str, values: tuple[str, ...], math_mode: str) -> Call | None:
     """`values` has alignments in the place of addresses. None says that one of them is damaged."""
     given = dict(zip(parameters_of(routine) or (), values, strict=True))

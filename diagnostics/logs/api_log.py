@@ -10,7 +10,7 @@ from collections import Counter
 from functools import lru_cache
 
 from gemm_core.diagnostics.logs.api_calls import ADDRESSES, ALIASES, NAMES, parameters_of, read_call
-from gemm_core.diagnostics.logs.calls import MOST_DISTINCT, Call, Tally, alignment_of
+from gemm_core.diagnostics.logs.calls import PAST_THE_LIMIT, Call, Tally, alignment_of
 
 OPENING, CONTINUING = "I! cuBLAS", "i!"
 _HEADER = re.compile(r"(?: \(v([0-9.]+)\))? function \S+ (\w+)")
@@ -39,6 +39,10 @@ def _argument(rest: str) -> tuple[str, str] | None:
 def _writer(prefix: str) -> str:
     """What launchers put before each line, such as "[rank3]:", less any time of day."""
     return _CLOCK.sub("", prefix).strip()
+
+
+def _foreign(routine: str) -> Call:
+    return Call(routine, obstacle="no spec stands for this routine")
 
 
 class _Record:
@@ -90,7 +94,7 @@ class ApiLog:
             if len(records) > _MOST_OPEN:
                 self._abandon([records.pop(0)])
         elif "gemm" in routine.lower():
-            self._tally.add(Call(routine, obstacle="no spec stands for this routine"))
+            self._tally.add(self._tally.read(_foreign, routine))
 
     def extend(self, prefix: str, rest: str) -> None:
         records = self._open.get(prefix and _writer(prefix), self._newest)
@@ -148,23 +152,20 @@ class ApiLog:
         return owner
 
     def _finish(self, record: _Record, math_mode: str) -> None:
-        call = read_call(record.routine, tuple(record.values), math_mode)
-        for earlier, count in (record.overtaken_by or {}).items():
-            self._hold(self._guesses, earlier, count)
+        call = self._tally.read(read_call, record.routine, tuple(record.values), math_mode)
+        if record.overtaken_by:
+            self._guesses.update(record.overtaken_by)
         stalled = record.overtook
         if record.guessed or (stalled and not stalled.expects):
-            self._hold(self._guesses, call, 1)
+            self._guesses[call] += 1
         elif stalled:
             stalled.overtaken_by = stalled.overtaken_by or Counter()
-            self._hold(stalled.overtaken_by, call, 1)
+            stalled.overtaken_by[call] += 1
         else:
             whole = (record.routine, *record.values)
-            if hash(whole) not in self._beginnings and len(self._tally.calls) < MOST_DISTINCT:
+            if call is not PAST_THE_LIMIT and hash(whole) not in self._beginnings:
                 self._beginnings.update(hash(whole[: end + 1]) for end in range(len(whole)))
             self._tally.add(call)
-
-    def _hold(self, held: Counter[Call | None], call: Call | None, count: int) -> None:
-        held[call if call in held or len(held) < MOST_DISTINCT else None] += count
 
     def _abandon(self, records: list[_Record]) -> None:
         for record in reversed(records):

@@ -13,13 +13,14 @@ from gemm_core.api import diagnose
 from gemm_core.backends.cublas.screening import bugs_of
 from gemm_core.costs import gemm_time
 from gemm_core.diagnostics.bugs.wording import bug_finding
-from gemm_core.diagnostics.logs.calls import MOST_DISTINCT, Call, Tally
+from gemm_core.diagnostics.logs.calls import Call, Tally
 from gemm_core.diagnostics.logs.grouping import Group, group
 from gemm_core.diagnostics.logs.reading import read_log
 from gemm_core.dtypes import HALVES
 from gemm_core.environment import Environment
 from gemm_core.errors import OperandError
 from gemm_core.findings import Finding, Report, error, info
+from gemm_core.options import parse_options
 from gemm_core.spec import GemmSpec, has_product
 from gemm_core.steps import round_up
 
@@ -99,13 +100,17 @@ def require_records(tally: Tally) -> None:
 def audit_tally(tally: Tally, env: Environment | None, ignore: Iterable[str]) -> Audit:
     env, grouped = _with_logged_version(env or Environment(), tally), group(tally.calls)
     ignore = [ignore] if isinstance(ignore, str) else list(ignore)
-    reports = [_checked(spec, each, env, ignore) for spec, each in grouped.gemms.items()]
+    # Most specs get the same verdicts, and thousands of copies would be most of an audit's memory.
+    shared: dict[Any, Any] = {}
+    reports = []
+    for spec, logged in grouped.gemms.items():
+        report = diagnose(spec, env, ignore=ignore)
+        parts = {"backends": report.backends, "unchecked": report.unchecked}
+        alike = {name: shared.setdefault(part, part) for name, part in parts.items()}
+        reports.append(_audited(report.model_copy(update=alike), logged, ignore))
     reports.sort(key=_urgency, reverse=True)
     unchecked = [_unchecked(*each, refused=True) for each in grouped.illegal.most_common()]
     unchecked += [_unchecked(*each) for each in grouped.inexpressible.most_common()]
-    if tally.overflow:
-        reason = f"only the first {MOST_DISTINCT:,} distinct calls of a log format are checked"
-        unchecked.append(_unchecked(Call("any", obstacle=reason), tally.overflow))
     return Audit(
         environment=env,
         reports=tuple(reports),
@@ -141,13 +146,13 @@ def _urgency(report: AuditedGemm) -> tuple[object, ...]:
     return "error" in severities, report.lost_seconds, "warning" in severities, work
 
 
-def _checked(spec: GemmSpec, logged: Group, env: Environment, ignore: list[str]) -> AuditedGemm:
-    report = diagnose(spec, env, ignore=ignore)
-    excused = {each.lower() for each in ignore}
+def _audited(report: Report, logged: Group, ignore: list[str]) -> AuditedGemm:
+    spec, env = report.spec, report.environment
+    options = parse_options(None, None, True, False, ignore, False)
     seen = [
         each
         for each in dict.fromkeys(_kernel_findings(spec, logged.calls, env))
-        if not excused & {each.code, (each.bug or "").lower()}
+        if not options.ignores(each)
     ]
     findings = [
         _with_logged_cause(each, logged.calls)

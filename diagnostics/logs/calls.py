@@ -1,13 +1,14 @@
 """What the two log readers make of a record, and the tally that they keep."""
 
 from collections import Counter
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gemm_core.backends.cublas.screening import Kernel
 
-# Of each log format. It bounds the memory of an audit, whatever the size of the logs.
-MOST_DISTINCT = 5000
+# It bounds the memory of an audit, whatever the size of the logs.
+MOST_DISTINCT = 10_000
 
 
 class Call(NamedTuple):
@@ -34,28 +35,32 @@ class Call(NamedTuple):
         return self.is_lt and self.routine != "cublasLtMatmul"
 
 
+PAST_THE_LIMIT = Call("any", obstacle=f"they came after {MOST_DISTINCT:,} other distinct records")
+
+
 @dataclass
 class Tally:
     calls: Counter[Call] = field(default_factory=Counter)
     unreadable: int = 0
-    # Calls that came after MOST_DISTINCT others.
-    overflow: int = 0
     # Whether there was any record of cuBLAS's, a GEMM's or not.
     recognised: bool = False
     versions: set[str] = field(default_factory=set)
-    _distinct: Counter[bool] = field(default_factory=Counter)
+    _read: dict[Hashable, Call | None] = field(default_factory=dict)
+
+    def read(self, reader: Callable[..., Call | None], *record: Hashable) -> Call | None:
+        """Programs repeat a few GEMMs very many times, so each distinct record is read once."""
+        if record not in self._read:
+            if len(self._read) >= MOST_DISTINCT:
+                return PAST_THE_LIMIT
+            self._read[record] = reader(*record)
+        return self._read[record]
 
     def add(self, call: Call | None, count: int = 1) -> None:
         """None stands for a record that could not be read."""
         if call is None:
             self.unreadable += count
-        elif call in self.calls:
-            self.calls[call] += count
-        elif self._distinct[call.is_lt] < MOST_DISTINCT:
-            self._distinct[call.is_lt] += 1
-            self.calls[call] = count
         else:
-            self.overflow += count
+            self.calls[call] += count
 
 
 def alignment_of(address: str) -> int:

@@ -1,7 +1,6 @@
 """Reads cuBLASLt's log (CUBLASLT_LOG_LEVEL of 2 or more), which has a line for each event."""
 
 import re
-from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -27,14 +26,14 @@ _EPILOGUES = {
 _Tables = dict[str, dict[str, str]]
 
 
-def read_call(routine: str, message: str) -> Call | None:
-    """The GEMM that a line describes, or None if it is cut off or damaged."""
+def without_addresses(message: str) -> tuple[str, int]:
+    """With the alignment of the matrices, which is all that their addresses tell."""
     alignment = min(map(alignment_of, _MATRIX_ADDRESS.findall(message)), default=16)
-    return _read(routine, _ADDRESS.sub("=0x", message), alignment)
+    return _ADDRESS.sub("=0x", message), alignment
 
 
-@lru_cache(maxsize=4096)
-def _read(routine: str, message: str, alignment: int) -> Call | None:
+def read_call(routine: str, message: str, alignment: int) -> Call | None:
+    """The GEMM that a line describes, or None if it is cut off or damaged."""
     found = _TABLE.findall(message)
     tables = {name: dict(re.findall(r"(\w+)=(\S+)", body)) for name, body in found}
     if len(tables) != len(found):

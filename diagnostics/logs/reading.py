@@ -11,7 +11,7 @@ from gemm_core.diagnostics.logs.calls import Tally
 from gemm_core.diagnostics.text_files import READ_ERRORS, decoded, unreadable, without_colours
 
 _CHUNK = 2**16
-_LONGEST_LINE = 2**13  # cuBLAS's longest have about 1,200 characters.
+_LONGEST_LINE = 2**12  # cuBLAS's longest have about 1,200 characters.
 Advance = Callable[[int], None]
 
 
@@ -44,7 +44,8 @@ def _read_lt(line: str, tally: Tally) -> None:
     # Two writers' events can share a line.
     parts = lt_log.LAUNCH.split(line) if "[Trace]" in line else ()
     for routine, message in zip(parts[1::2], parts[2::2], strict=True):
-        tally.add(lt_log.read_call(routine, message.partition(lt_log.MARK)[0]))
+        record = lt_log.without_addresses(message.partition(lt_log.MARK)[0][:_LONGEST_LINE])
+        tally.add(tally.read(lt_log.read_call, routine, *record))
 
 
 def _batches(raw: IO[bytes], tally: Tally, advance: Advance) -> Iterator[list[str]]:
