@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from gemm_core.backends.cublas.bug_table import Bug, bugs, passes
-from gemm_core.backends.cublas.library import Library, failure
+from gemm_core.backends.cublas.library import Library
 from gemm_core.environment import Environment
 from gemm_core.errors import CublasError
 from gemm_core.spec import GemmSpec
@@ -54,12 +54,10 @@ def bugs_of(kernel: Kernel, spec: GemmSpec, env: Environment) -> Iterator[Bug]:
 
 def read_kernel(library: Library, algorithm: Structure) -> Kernel:
     """`algorithm` is a heuristic result, or anything else that starts with the algorithm."""
-    function, written = library.untyped(_ROUTINE), byref(c_size_t())
+    written = byref(c_size_t())
 
     def read(attribute: int, value: Any) -> int:
-        size = c_size_t(sizeof(value))
-        if status := function(byref(algorithm), attribute, byref(value), size, written):
-            raise failure(_ROUTINE, status)
+        library.call(_ROUTINE, byref(algorithm), attribute, byref(value), sizeof(value), written)
         return int(value.value)
 
     return Kernel(
