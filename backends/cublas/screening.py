@@ -39,62 +39,79 @@ def kernel_bugs(env: Environment) -> tuple[Bug, ...]:
     )
 
 
-def bugs_of(kernel: Kernel, spec: GemmSpec, env: Environment) -> Iterator[Bug]:
-    share, remainder = divmod(spec.k, max(kernel.splits, 1))
-    facts = {
-        "dtype": spec.dtype,
-        "id": kernel.id,
-        "cluster": kernel.cluster,
-        "loses_remainder": bool(remainder and kernel.stage and share % kernel.stage == 0),
-    }
-    for bug in kernel_bugs(env):
-        if all(passes(facts[name], test) for name, test in (bug.kernel or {}).items()):
-            yield bug
+class LiveKernel:
+    """A heuristic result's `Kernel`. Each attribute costs a call, so it is read when asked for."""
 
+    def __init__(self, library: Library, algorithm: Structure) -> None:
+        self._library, self._algorithm = library, algorithm
 
-def read_kernel(library: Library, algorithm: Structure) -> Kernel:
-    """`algorithm` is a heuristic result, or anything else that starts with the algorithm."""
-    written = byref(c_size_t())
-
-    def read(attribute: int, value: Any) -> int:
-        library.call(_ROUTINE, byref(algorithm), attribute, byref(value), sizeof(value), written)
+    def _read(self, attribute: int, value: Any) -> int:
+        arguments = (attribute, byref(value), sizeof(value), byref(c_size_t()))
+        self._library.call(_ROUTINE, byref(self._algorithm), *arguments)
         return int(value.value)
 
-    return Kernel(
-        read(_ID, c_int32()),
-        read(_SPLITS, c_int32()),
-        _STAGE_SIZES.get(read(_STAGES, c_uint32()), 0),
-        _SMALL_CLUSTERS.get(read(_CLUSTER, c_uint16()), 4),
-    )
+    @property
+    def id(self) -> int:
+        return self._read(_ID, c_int32())
+
+    @property
+    def splits(self) -> int:
+        return self._read(_SPLITS, c_int32())
+
+    @property
+    def stage(self) -> int:
+        return _STAGE_SIZES.get(self._read(_STAGES, c_uint32()), 0)
+
+    @property
+    def cluster(self) -> int:
+        return _SMALL_CLUSTERS.get(self._read(_CLUSTER, c_uint16()), 4)
+
+
+def _fact(name: str, kernel: Kernel | LiveKernel, spec: GemmSpec) -> object:
+    if name == "loses_remainder":
+        share, remainder = divmod(spec.k, max(kernel.splits, 1))
+        return bool(remainder and (stage := kernel.stage) and share % stage == 0)
+    return getattr(spec if name == "dtype" else kernel, name)
+
+
+def bugs_of(kernel: Kernel | LiveKernel, spec: GemmSpec, env: Environment) -> Iterator[Bug]:
+    for bug in kernel_bugs(env):
+        tests = (bug.kernel or {}).items()
+        if all(passes(_fact(name, kernel, spec), test) for name, test in tests):
+            yield bug
 
 
 def condemned(
     library: Library, algorithm: Structure, spec: GemmSpec, env: Environment
 ) -> str | None:
     """The id of a bug that this heuristic result would meet, if there is one."""
-    if not kernel_bugs(env):
-        return None
-    return next((bug.id for bug in bugs_of(read_kernel(library, algorithm), spec, env)), None)
+    return next((bug.id for bug in bugs_of(LiveKernel(library, algorithm), spec, env)), None)
 
 
 def screened(
     heuristic: Callable[[int], list[_Result]],
+    unsplit: Callable[[int], list[_Result]],
     most: int,
     library: Library,
     spec: GemmSpec,
     env: Environment,
 ) -> list[_Result]:
-    """Up to `most` results that no bug condemns. `heuristic` takes the number to ask for."""
+    """Up to `most` results that no bug condemns. Both sources take the number to ask for.
+
+    For a long k, all of the `heuristic`'s can have the same splits, and so K50. `unsplit` is the
+    same heuristic with split-k forbidden.
+    """
     best = heuristic(most)
     bug = next(filter(None, (condemned(library, each, spec, env) for each in best)), None)
     if bug is None:
         return best
-    safe = [each for each in heuristic(_MOST_CANDIDATES) if not condemned(library, each, spec, env)]
-    if not safe:
-        raise CublasError(
-            f"every cuBLASLt algorithm for {spec} has the known bug {bug}. {bugs()[bug].avoid}",
-            "CUBLAS_STATUS_NOT_SUPPORTED",
-            "cublasLtMatmulAlgoGetHeuristic",
-            spec,
-        )
-    return safe[:most]
+    for source in (heuristic, unsplit):
+        candidates = source(_MOST_CANDIDATES)
+        if safe := [each for each in candidates if not condemned(library, each, spec, env)]:
+            return safe[:most]
+    raise CublasError(
+        f"every cuBLASLt algorithm for {spec} has the known bug {bug}. {bugs()[bug].avoid}",
+        "CUBLAS_STATUS_NOT_SUPPORTED",
+        "cublasLtMatmulAlgoGetHeuristic",
+        spec,
+    )

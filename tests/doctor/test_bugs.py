@@ -195,6 +195,7 @@ def test_screening(library, env, number, splits, cluster, k, expected):
 def test_the_next_best_takes_a_condemned_ones_place(library):
     call = library, GemmSpec(m=64, n=64, k=193, dtype="bf16"), machine("H100", "13.1.0")
     bad, good, slow = algorithm(66, 3, 2), algorithm(66, 1, 2), algorithm(24, 1, 2)
-    assert screened(lambda most: [bad, good, slow][:most], 1, *call) == [good]
+    assert screened(lambda most: [bad, good][:most], lambda most: [slow], 1, *call) == [good]
+    assert screened(lambda most: [bad], lambda most: [slow], 1, *call) == [slow]
     with pytest.raises(CublasError, match="K50"):
-        screened(lambda most: [bad], 1, *call)
+        screened(lambda most: [bad], lambda most: [], 1, *call)

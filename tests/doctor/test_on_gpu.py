@@ -10,7 +10,7 @@ import pytest
 from gemm_core import Environment, GemmSpec
 from gemm_core.backends.cublas.handles import session_for
 from gemm_core.backends.cublas.lt_descriptors import Matmul
-from gemm_core.backends.cublas.screening import condemned, read_kernel
+from gemm_core.backends.cublas.screening import LiveKernel, condemned
 from tests.doctor.support import codes, doctor_json, doctor_process, lt_line
 
 pytestmark = pytest.mark.gpu
@@ -102,7 +102,7 @@ def test_screening_reads_real_algorithms():
     spec = GemmSpec(m=2304, n=768, k=1024, dtype="float16", layout="col", trans_b="T")
     session = session_for(Environment.current())
     algorithms = Matmul(session, spec).algorithms(8)
-    kernels = [read_kernel(session.library, each) for each in algorithms]
+    kernels = [LiveKernel(session.library, each) for each in algorithms]
     assert (kernels[0].id, kernels[0].stage) == (66, 64)
 
     limited = env.model_copy(update={"variables": (("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "40"),)})
