@@ -113,7 +113,7 @@ def _from_csv(text: str, path: Path, note: _Note) -> list[_Counted]:
     return [
         _from_row(cells, names, delimiter, f"{path}, line {line}")
         for line, cells in rows
-        if not (cells == header or (cells[0].startswith("#") and not any(cells[2:])))
+        if not (cells == header or (cells[0].startswith(("#", "```")) and not any(cells[2:])))
     ]
 
 
@@ -146,6 +146,9 @@ def _digits(cell: str, delimiter: str, where: str) -> str:
         r"([0-9]{1,3}([,.'\u2019\s])[0-9]{3}(?:\2[0-9]{3})*)([.,]0+)?", cell
     ):
         return re.sub("[^0-9]", "", grouped[1])
-    if re.fullmatch(r"[0-9.,]+[Ee]\+?[0-9]+", cell):
+    if scientific := re.fullmatch(r"([0-9])[.,]?([0-9]*)[Ee]\+?([0-9]{1,2})", cell):
+        first, decimals, exponent = scientific[1], scientific[2], int(scientific[3])
+        if len(decimals) >= exponent and not decimals[exponent:].strip("0"):
+            return first + decimals[:exponent]
         raise OperandError(f"{where} is {cell}, which may have been rounded: write all its digits")
     return re.sub(r"[.,]0+$", "", cell)

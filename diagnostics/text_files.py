@@ -34,8 +34,9 @@ def _encoding(head: bytes) -> str:
     return "utf-8-sig"
 
 
-def without_colours(text: str) -> str:
-    return _COLOURS.sub("", text) if "\x1b" in text else text
+def plain(text: str) -> str:
+    """Without a terminal's colours, or the no-break spaces of text that was copied from a page."""
+    return (_COLOURS.sub("", text) if "\x1b" in text else text).replace("\xa0", " ")
 
 
 def unreadable(name: object, problem: Exception) -> OperandError:

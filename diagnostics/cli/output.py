@@ -36,7 +36,8 @@ def show(*parts: RenderableType, indent: int = 0) -> None:
         console.width = max(console.width, 100)
     with console.capture() as capture:
         for part in parts:
-            console.print(Padding(part, (0, 0, 0, indent), expand=False))
+            # Padded, an empty line would have no width, and print as nothing.
+            console.print("" if part == "" else Padding(part, (0, 0, 0, indent), expand=False))
     print(re.sub(" +$", "", capture.get(), flags=re.MULTILINE), end="")
 
 

@@ -5,7 +5,7 @@ import traceback
 from collections import Counter
 
 from gemm_core.diagnostics.failures.statuses import find_status
-from gemm_core.diagnostics.text_files import without_colours
+from gemm_core.diagnostics.text_files import plain
 from gemm_core.errors import OperandError
 
 LONGEST_TEXT = 8 * 2**20
@@ -18,7 +18,7 @@ _NUMBERS = re.compile("[0-9]+")
 
 
 def excerpt(error: object) -> str:
-    text = _without_repeats(without_colours(_text_of(error)))
+    text = _without_repeats(plain(_text_of(error)))
     text = "\n".join(map(_shortened, text.split("\n")))
     if len(text) <= _START + _BEFORE + _AFTER:
         return text

@@ -10,11 +10,11 @@ from gemm_core.gpus import capability_of, find_card
 
 # Short names such as T4 and L2 mean a card only after a brand or a label.
 _CARD = re.compile(
-    r"(?:\b(?:NVIDIA|Tesla|GeForce|Quadro|GPU:?) |\b(?=[RG]TX|Titan |DGX Spark|"
+    r"(?:\b(?:NVIDIA|Tesla|GeForce|Quadro|GPU ?:?) +|\b(?=[RG]TX|Titan |DGX Spark|"
     r"(?:[AHVPB]100|[AH]800|G?[HB]200|H20|L40S|A10G|A6000)\b))(?=([\w -]{2,40}))",
     re.I,
 )
-_BRANDS = re.compile(r"^((NVIDIA|Tesla|GeForce|GPU) )+", re.I)
+_BRANDS = re.compile(r"^((NVIDIA|Tesla|GeForce|GPU) +)+", re.I)
 _VERSION = r"(\d{1,2}\.\d{1,2}(?:\.\d{1,3})?)"
 # For each field, the most telling first. nvidia-smi's "CUDA Version" is the driver's limit, and
 # nvcc's is the system's toolkit, which a framework's wheels do not use.
@@ -41,7 +41,7 @@ _PATTERNS = {
         r"opened dynamic library cudart64_(9\d|10\d)\.dll",
         rf"(?<!have )\bcuda(?:[ -]?toolkit)?[ :=_v-]{{0,3}}{_VERSION}"
         r"(?!\d|\+| or | and (?:above|later))",
-        rf"(?<!  )\bcuda(?: runtime|/cudnn)? version[ :=]{{1,3}}{_VERSION}",
+        rf"(?<!  )\bcuda(?: runtime|/cudnn)? version[ :=v]{{1,4}}{_VERSION}",
     ),
     "driver": (r"driver(?: version)?[ :=]{1,3}(\d{3}\.\d{1,3}(?:\.\d{1,3})?)",),
 }
@@ -72,6 +72,7 @@ def _field(text: str, name: str) -> str | None:
 def find_machine(text: str, given: Environment | None) -> Environment:
     """What is `given` wins over what the text says."""
     given = given or Environment()
+    text = text.replace("**", "")  # Issue templates put their labels in bold.
     found: dict[str, Any] = {}
     if given.has_gpu and not (given.gpu or given.cc):
         card = _card(text)

@@ -99,6 +99,8 @@ class ApiLog:
     def extend(self, prefix: str, rest: str) -> None:
         records = self._open.get(prefix and _writer(prefix), self._newest)
         if not (records and (argument := _argument(rest))):
+            if not self._open and rest.startswith(_END):  # The log began within a record.
+                self._tally.add(None)
             return
         name, value = argument
         record: _Record | None = records[-1]

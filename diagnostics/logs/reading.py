@@ -8,7 +8,7 @@ from typing import IO
 from gemm_core.diagnostics.logs import lt_log
 from gemm_core.diagnostics.logs.api_log import CONTINUING, OPENING, ApiLog
 from gemm_core.diagnostics.logs.calls import Tally
-from gemm_core.diagnostics.text_files import READ_ERRORS, decoded, unreadable, without_colours
+from gemm_core.diagnostics.text_files import READ_ERRORS, decoded, plain, unreadable
 
 _CHUNK = 2**16
 _LONGEST_LINE = 2**12  # cuBLAS's longest have about 1,200 characters.
@@ -55,7 +55,7 @@ def _batches(raw: IO[bytes], tally: Tally, advance: Advance) -> Iterator[list[st
             while chunk := stream.read(_CHUNK):
                 whole, _, unfinished = (unfinished + chunk).rpartition("\n")
                 unfinished = unfinished[-_LONGEST_LINE:]
-                yield without_colours(whole).split("\n")
+                yield plain(whole).split("\n")
                 with suppress(OSError):  # A pipe has no position.
                     advance(raw.tell() - position)
                     position = raw.tell()
@@ -64,4 +64,4 @@ def _batches(raw: IO[bytes], tally: Tally, advance: Advance) -> Iterator[list[st
             return
     # A last line with no end may have lost digits, unless it is one that has no argument.
     if f"{CONTINUING}  " not in unfinished:
-        yield [without_colours(unfinished)]
+        yield [plain(unfinished)]

@@ -84,6 +84,7 @@ FORMS = {
     "other output": each_line(lambda i, line: line + "step 1, loss 2.5, hi!\n" * (i % 7 == 0)),
     "progress bar": lambda log: log.replace("I! cu", " 5%|#  | 1/20 [00:01<00:19]I! cu"),
     "stray bytes": lambda log: log.encode().replace(b"\nI!", b"\n\xff\xfe\x00\nI!"),
+    "no-break spaces": lambda log: log.replace(" ", "\xa0"),
     "no last newline": str.rstrip,
 }
 
@@ -132,6 +133,11 @@ def test_a_cut_off_record_is_counted(audited, record, end):
     whole, cut = record(8, 8, 8), record(50257, 8, 8)
     cut = cut[: cut.rindex(end) + len(end)]
     result = audited(whole + cut)
+    assert (counts(result), result.unreadable) == ({(8, 8, 8): 1}, 1)
+
+
+def test_a_log_that_begins_within_a_record(audited):
+    result = audited(api_record(16, 16, 16)[200:] + api_record(8, 8, 8))
     assert (counts(result), result.unreadable) == ({(8, 8, 8): 1}, 1)
 
 

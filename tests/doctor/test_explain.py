@@ -137,6 +137,12 @@ def test_other_text_gets_no_cause(text):
         ("mat1 and mat2 shapes cannot be multiplied (4x5 and 6x7)", {}, "bad-argument"),
         ("Could not locate cublasLt64_12.dll. Please make sure", {}, "library-missing"),
         ("Could not load dynamic library 'libcublas.so.11'; dlerror", {}, "library-missing"),
+        ("OSError: cublas library not found", {}, "library-missing"),
+        (
+            "**GPU**: V100\n**CUDA Version**: 13.0\ns == CUBLAS_STATUS_SUCCESS failed",
+            {},
+            "toolkit-too-new",
+        ),
         ("libcublas.so.12: cannot open shared object file", {}, "library-missing"),
         (
             "symbol cublasLtGetStatusString version libcublasLt.so.11 not defined",

@@ -40,11 +40,12 @@ def read(tmp_path):
         CLEAN.replace("\n", "\n,,,,,\n\n"),
         CLEAN.replace("\n", ",,\n"),
         CLEAN.replace("50257", '"50,257"').replace("768", "768.0"),
+        CLEAN.replace("4096", "4.0960E+03"),
         CLEAN + "# the end\n",
         gzip.compress(CLEAN.encode()),
         json.dumps([spec.model_dump() for spec, _ in SPECS]).encode("utf-16"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_files_as_spreadsheets_save_them(read, content):
     assert read(content) == SPECS
