@@ -30,9 +30,11 @@ def _mapped(name: str) -> "list[str]":
     return list(dict.fromkeys(filter(wanted.search, paths)))
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 def _listen(message: bytes) -> None:
     _logged.extend(re.findall(r"cuBLAS \(v([0-9.]+)\)", message.decode(errors="replace")))
+
+
+_LISTENER = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_listen)
 
 
 def _describe(path: str) -> "dict[str, Any]":
@@ -41,7 +43,7 @@ def _describe(path: str) -> "dict[str, Any]":
     _logged.clear()
     if hasattr(library, "cublasSetLoggerCallback"):
         library.cublasLoggerConfigure(1, 0, 0, None)
-        library.cublasSetLoggerCallback(_listen)
+        library.cublasSetLoggerCallback(_LISTENER)
     for index, part in enumerate(parts):
         if library.cublasGetProperty(index, ctypes.byref(part)):
             raise OSError("it does not tell its version")
