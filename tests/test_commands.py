@@ -50,8 +50,7 @@ def test_without_a_gpu_check_still_runs_the_shape_rules(standin):
 
 
 def test_a_snapshot_answers_for_its_machine(standin, tmp_path):
-    standin.install("P100", "9.0.0")
-    (tmp_path / "node.json").write_text(doctor("env --json").stdout)
+    (tmp_path / "node.json").write_text(doctor("env --json --gpu P100 --cuda 9.0").stdout)
     standin.install("H100")
     arguments = f"{CUDA90.partition('--gpu')[0]} --env {tmp_path}/node.json"
     assert "cuda90-shape-bug" in doctor(f"check {arguments}", 1).stdout

@@ -40,7 +40,7 @@ class Session:
     """One cuBLAS on one GPU."""
 
     def __init__(self, library: Library, gpu: Gpu, env: Environment) -> None:
-        self.library, self.gpu = library, gpu
+        self.library, self.gpu, self.env = library, gpu, env
         # What the manual recommends (2.4.8).
         self.workspace_bytes = 2**25 if (env.capability or ()) >= (9, 0) else 2**22
         self._thread = threading.local()

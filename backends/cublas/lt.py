@@ -17,6 +17,7 @@ from gemm_core.backends.cublas.lt_descriptors import (
     Matmul,
 )
 from gemm_core.backends.cublas.scalars import scalar_pointers, scale_dtype
+from gemm_core.backends.cublas.screening import screened
 from gemm_core.dtypes import FP8, HALVES, INT32_MAX
 from gemm_core.environment import Environment
 from gemm_core.findings import Finding, error
@@ -43,7 +44,8 @@ def _column_major(spec: GemmSpec) -> GemmSpec:
 
 @lru_cache(maxsize=4096)
 def _heuristic(session: Session, call: GemmSpec, most: int) -> list[Algorithm]:
-    return Matmul(session, call).algorithms(most)
+    matmul = Matmul(session, call)
+    return screened(matmul.algorithms, matmul.unsplit, most, session.library, call, session.env)
 
 
 def _default_algorithm(session: Session, call: GemmSpec) -> Algorithm:

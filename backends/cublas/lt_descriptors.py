@@ -142,6 +142,10 @@ class Matmul:
             raise failure("cublasLtMatmulAlgoGetHeuristic", NOT_SUPPORTED, call)
         return found
 
+    def unsplit(self, most: int) -> list[Algorithm]:
+        """Those that keep k in one piece; perhaps none."""
+        return self._suggestions(most, _NO_REDUCTION)
+
     def _ask(self, routine: str, *arguments: Any) -> None:
         descriptors = (self.operation, self.a, self.b, self.out, self.out)
         handle, pointers = self._session.lt_handle(), [each.pointer for each in descriptors]

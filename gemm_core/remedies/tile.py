@@ -9,6 +9,8 @@ from gemm_core.spec import derive
 _LARGEST = (2**15, 2**21, 2**21, 2**21)
 # 2 x 2 x k takes 0.11 s at k = 2^27, and 38 s at k = 2^31.
 LONGEST_K = 2**26
+# Known bugs that no piece within _LARGEST can meet.
+_SIZE_BUGS = ("cuda90-shape-bug", "K05", "K12", "K74", "W05")
 
 
 def tile(situation: Situation) -> Recipe | None:
@@ -30,7 +32,7 @@ def tile(situation: Situation) -> Recipe | None:
         distant = [each.name for each in spec.stored() if each.ld * each.itemsize > INT32_MAX]
     else:
         distant = [each.name for each in spec.stored() if too_large and each.ld > INT32_MAX]
-    cut = too_large or spec.k > LONGEST_K or situation.severity("cuda90-shape-bug") == "error"
+    cut = too_large or spec.k > LONGEST_K or any(map(situation.severity, _SIZE_BUGS))
     if not (cut or distant or one_by_one):
         return None
     batch, m, n, k = map(min, _LARGEST, recipe.largest or _LARGEST)

@@ -108,6 +108,13 @@ def test_a_hit_and_a_near_miss(name, severity, env, hit, miss):
         ("K47", machine("A100", "12.4.5"), {"bias": True, "n": 1}, "epilogue"),
         ("K37", machine("A100", "12.4.5"), {"k": 0}, "skip"),
         ("K51", machine("H100", "13.1.0"), {"lda": 2**30}, "tile"),
+        ("K05", machine("V100", "10.1.0"), {"batch": 65536}, "tile"),
+        ("K12", machine("P100", "11.3.1"), {"m": 1, "k": 1, "n": 2**22}, "tile"),
+        ("W05", machine("P100", "10.0.0"), {"dtype": "fp32", "batch": 2**16}, "tile"),
+        (
+            *("K74", machine("RTX 5090", "13.6.0")),
+            *({"m": 3145688, "n": 1, "trans_a": "T", "accumulate": True}, "tile"),
+        ),
     ],
 )
 def test_plans_avoid_what_they_can(name, env, fields, remedy):

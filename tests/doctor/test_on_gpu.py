@@ -114,3 +114,9 @@ def test_screening_reads_real_algorithms():
     set_attribute = session.library.untyped("cublasLtMatmulAlgoConfigSetAttribute")
     assert set_attribute(byref(algorithms[0]), 2, byref(c_int32(3)), c_size_t(4)) == 0
     assert condemned(session.library, algorithms[0], spec.replace(k=193), env) == "K50"
+
+
+def test_lt_runs_a_shape_whose_every_suggestion_has_k50():
+    shape = ("-m", 8, "-n", 64, "-k", 4033, "--layout", "col", "--trans-b", "T", "--dtype", "bf16")
+    (report,) = doctor_json("run", *shape, "--backend", "lt", "--no-remedies")["reports"]
+    assert [each["verified"] for each in report["runs"]] == [True, True]
