@@ -7,16 +7,16 @@ from typing import Any
 
 from gemm_core.arrays.lookup import GLANCES
 from gemm_core.caches import Cache
-from gemm_core.dispatch import decision_for, request_for
-from gemm_core.eager import SHORTCUTS, prepare, run
+from gemm_core.calls.dispatch import decision_for, request_for
+from gemm_core.calls.eager import SHORTCUTS, prepare, run
+from gemm_core.calls.lowering import Wishes
+from gemm_core.calls.operands import Arguments, read_call
+from gemm_core.calls.shortcuts import with_vectors
 from gemm_core.environment import Environment
 from gemm_core.findings import Report
-from gemm_core.lowering import Wishes
-from gemm_core.operands import Arguments, read_call
 from gemm_core.options import parse_options
 from gemm_core.planner import Request
 from gemm_core.plans import ArrayPlan, Plan
-from gemm_core.shortcuts import with_vectors
 from gemm_core.spec import GemmSpec
 from gemm_core.steps import Buffer
 from gemm_core.verdicts import enforce, report_of
@@ -98,7 +98,7 @@ def gemm(
     if (dask := _modules.get("dask.array")) and any(
         isinstance(each, dask.Array) for each in arguments
     ):
-        from gemm_core.lazy import lazy_gemm
+        from gemm_core.calls.lazy import lazy_gemm
 
         return lazy_gemm(arguments, wishes, options)
     return run(read_call(arguments, options, None, out_dtype), wishes, options, key)

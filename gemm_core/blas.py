@@ -7,17 +7,17 @@ flat array, a Fortran-ordered one, or a view such as `A[i:, j:]` of one.
 import operator
 from typing import Any
 
-from gemm_core import eager
 from gemm_core.arrays.adapter import Operand
 from gemm_core.arrays.lookup import adapter_for
+from gemm_core.calls import eager
+from gemm_core.calls.lowering import Wishes
+from gemm_core.calls.operands import Call, check_places
+from gemm_core.calls.scalars import fitted, number
 from gemm_core.dtypes import DTYPES
 from gemm_core.errors import OperandError
-from gemm_core.lowering import Wishes
 from gemm_core.memory import overlap
-from gemm_core.operands import Call, check_places
 from gemm_core.options import parse_options
 from gemm_core.protocols import Scalar
-from gemm_core.scalars import fitted, number
 from gemm_core.spec import GemmSpec
 from gemm_core.steps import Buffer, Region
 

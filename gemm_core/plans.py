@@ -5,21 +5,22 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
-from gemm_core import binding, registry
+from gemm_core import registry
 from gemm_core.arrays.lookup import GLANCES
 from gemm_core.caches import Cache
-from gemm_core.dispatch import decision_for, geometry_of, job_for, request_of
+from gemm_core.calls import binding
+from gemm_core.calls.dispatch import decision_for, geometry_of, job_for, request_of
+from gemm_core.calls.fitting import check_alignment, expected_regions, fit, fit_matrices
+from gemm_core.calls.framing import Framing, Geometry
+from gemm_core.calls.launching import Job, launch
+from gemm_core.calls.lowering import Wishes
+from gemm_core.calls.operands import Arguments, Regions, check_overlap, read_call
+from gemm_core.calls.routines import Routine
+from gemm_core.calls.shortcuts import Shortcut, make_shortcut, with_vectors
 from gemm_core.environment import Environment
 from gemm_core.errors import IncompatibleError, OperandError
 from gemm_core.findings import Report
-from gemm_core.fitting import check_alignment, expected_regions, fit, fit_matrices
-from gemm_core.framing import Framing, Geometry
-from gemm_core.launching import Job, launch
-from gemm_core.lowering import Wishes
-from gemm_core.operands import Arguments, Regions, check_overlap, read_call
 from gemm_core.planner import Decision
-from gemm_core.routines import Routine
-from gemm_core.shortcuts import Shortcut, make_shortcut, with_vectors
 from gemm_core.spec import GemmSpec, derive
 from gemm_core.verdicts import enforce, report_of
 

@@ -110,6 +110,13 @@ def test_tune(standin):
     assert "needs a GPU" in doctor(f"tune {GEMM} --device cpu", 1).stderr
 
 
+def test_tune_host(standin, monkeypatch):
+    monkeypatch.setattr("gemm_core.tuning.host._SIZE", 96)
+    assert all(value > 0 for value in doctor("tune --host --json").json["host"].values())
+    assert "GB/s" in doctor("tune --host").stdout
+    assert "no GEMM" in doctor(f"tune --host {GEMM}", 2).stderr
+
+
 def test_rules():
     assert "misaligned" in doctor("rules").stdout
     assert "50257" in doctor("rules misaligned --json").json["rules"][0]["example"]

@@ -17,7 +17,7 @@ PAGES = {
 def test_examples(page, capsys):
     names = {}
     for block in PAGES[page]:
-        if "import torch" in block:
-            pytest.importorskip("torch")
+        for optional in re.findall(r"^import (torch|dask)", block, re.MULTILINE):
+            pytest.importorskip(optional)
         exec(block, names)
         assert capsys.readouterr().out.splitlines() == re.findall(r"^#> (.*)", block, re.MULTILINE)

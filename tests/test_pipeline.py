@@ -21,7 +21,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::gemm_core.GemmWarning")
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Everything that large arrays meet, on small ones."""
-    monkeypatch.setattr(staging, "PIECE_BYTES", 2**11)
+    for name, value in {
+        "SMALLEST_PIECE": 2**10,
+        "LARGEST_PIECE": 2**12,
+        "WORTH_THREADS": 2**14,
+    }.items():
+        monkeypatch.setattr(staging, name, value)
     monkeypatch.setattr(staging, "_idle", {})
     monkeypatch.setattr(staging, "cores", lambda: 4)
     monkeypatch.setattr(tiling, "_WORTH_OVERLAPPING", 0)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gemm_core import Environment, GemmSpec, IncompatibleError, configure, diagnose, plan
-from gemm_core.fitting import expected_regions
+from gemm_core.calls.fitting import expected_regions
 from gemm_core.memory import byte_range
 from gemm_core.options import Options
 from gemm_core.planner import Choice, Request, decide, run_rules

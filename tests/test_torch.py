@@ -81,7 +81,7 @@ def test_opcheck(leaf, dtype):
 
 
 def test_backward_goes_through_the_planner(leaf, monkeypatch):
-    from gemm_core import dispatch
+    from gemm_core.calls import dispatch
 
     planned, decide = [], dispatch.decide
     monkeypatch.setattr(

@@ -39,15 +39,18 @@ class Library:
     def __init__(self, path: str) -> None:
         # libcublas finds its sibling through a search path that LD_LIBRARY_PATH overrides, and a
         # mixed pair refuses valid GEMMs. Loading the sibling first settles it.
-        sibling = Path(path).with_name(Path(path).name.replace("cublas", "cublasLt", 1))
-        has_sibling = sibling.is_absolute() and sibling.name != Path(path).name and sibling.exists()
+        sibling = search.sibling_of(path)
         loaded = any(Path(path).resolve() == Path(each.path) for each in search.already_loaded())
         try:
-            lt = ctypes.CDLL(str(sibling)) if has_sibling and not loaded else None
+            lt = ctypes.CDLL(str(sibling)) if sibling and not loaded else None
             self._main = ctypes.CDLL(path)
             # On Linux a library's handle also finds the symbols of those that it really uses.
             on_windows = sys.platform == "win32" and (search.major_of(path) or 0) >= 11
-            self._lt = (lt or ctypes.CDLL(sibling.name)) if on_windows else self._main
+            self._lt = (
+                (lt or ctypes.CDLL(Path(path).name.replace("cublas", "cublasLt")))
+                if on_windows
+                else self._main
+            )
         except OSError as problem:
             raise LibraryError(f"{path} does not load: {problem}") from None
         self.missing_symbols = tuple(
@@ -63,6 +66,8 @@ class Library:
             self.version: Version = tuple(self._property(part) for part in range(3))
         except CublasError as problem:
             raise LibraryError(f"{path} does not tell its version ({problem.status})") from None
+        if self.version < (9,):
+            raise LibraryError(f"{path} is cuBLAS {dotted(self.version)}, older than 9")
 
     def _owner(self, name: str) -> ctypes.CDLL:
         return self._lt if name.startswith("cublasLt") else self._main
@@ -120,12 +125,8 @@ def find_library(driver_cuda: Version | None, capability: Version | None) -> Lib
     problems = []
     for candidate in sorted(search.already_loaded() or search.installed(), key=unsuited):
         try:
-            library = load(candidate.path)
+            return load(candidate.path)
         except LibraryError as problem:
             if Path(candidate.path).is_absolute():
                 problems.append(str(problem))
-            continue
-        if library.version >= (9,):
-            return library
-        problems.append(f"{candidate.path} is cuBLAS {dotted(library.version)}, older than 9")
     raise LibraryError("; ".join(problems[:3]) or NONE_FOUND)

@@ -45,7 +45,9 @@ def _column_major(spec: GemmSpec) -> GemmSpec:
 @lru_cache(maxsize=4096)
 def _heuristic(session: Session, call: GemmSpec, most: int) -> list[Algorithm]:
     matmul = Matmul(session, call)
-    return screened(matmul.algorithms, matmul.unsplit, most, session.library, call, session.env)
+    return screened(
+        matmul.algorithms, matmul.other_splits, most, session.library, call, session.env
+    )
 
 
 def _default_algorithm(session: Session, call: GemmSpec) -> Algorithm:

@@ -18,8 +18,9 @@ _TRANSA, _TRANSB, _EPILOGUE, _A_SCALE_MODE, _B_SCALE_MODE = 3, 4, 7, 31, 32
 BIAS_POINTER, A_SCALE_POINTER, B_SCALE_POINTER = 8, 17, 18
 _BATCH_COUNT, _BATCH_OFFSET = 5, 6
 _MAX_WORKSPACE, _REDUCTION_MASK, _MIN_ALIGNMENTS = 1, 3, (5, 6, 7, 8)
-_REDUCTION_SCHEME = 3
+_SPLITS, _REDUCTION_SCHEME = 2, 3
 _NO_REDUCTION, _REDUCE_IN_COMPUTE_TYPE, _REDUCE_ANY_WAY = 0, 2, 7
+_FEWER_SPLITS = 5
 _OUTER_VECTOR = 3
 _ACTIVATIONS = {None: 0, "relu": 2, "gelu_tanh": 32}
 _BIAS = 4
@@ -142,9 +143,14 @@ class Matmul:
             raise failure("cublasLtMatmulAlgoGetHeuristic", NOT_SUPPORTED, call)
         return found
 
-    def unsplit(self, most: int) -> list[Algorithm]:
-        """Those that keep k in one piece; perhaps none."""
-        return self._suggestions(most, _NO_REDUCTION)
+    def other_splits(self, most: int) -> list[Algorithm]:
+        """The best algorithm with k in a few pieces less, and then those that keep k whole."""
+        (best,), found = self.algorithms(1), []
+        pieces = self._setting(best, _SPLITS)
+        for fewer in range(pieces - 1, max(pieces - _FEWER_SPLITS, 1), -1):
+            if self._change(other := Algorithm.from_buffer_copy(best), _SPLITS, fewer):
+                found.append(other)
+        return found + self._suggestions(most, _NO_REDUCTION)
 
     def _ask(self, routine: str, *arguments: Any) -> None:
         descriptors = (self.operation, self.a, self.b, self.out, self.out)
@@ -160,14 +166,25 @@ class Matmul:
 
     def _widen_sums(self, algorithm: Algorithm) -> bool:
         """Have it keep split-k sums in the compute type, if it can."""
-        library, scheme = self._session.library, c_uint32()
-        attribute = (byref(algorithm), _REDUCTION_SCHEME, byref(scheme), ctypes.sizeof(scheme))
-        library.call("cublasLtMatmulAlgoConfigGetAttribute", *attribute, byref(c_size_t()))
-        if scheme.value in (_NO_REDUCTION, _REDUCE_IN_COMPUTE_TYPE):
-            return True
-        scheme.value, checked = _REDUCE_IN_COMPUTE_TYPE, Algorithm()
+        wide = (_NO_REDUCTION, _REDUCE_IN_COMPUTE_TYPE)
+        return self._setting(algorithm, _REDUCTION_SCHEME) in wide or self._change(
+            algorithm, _REDUCTION_SCHEME, _REDUCE_IN_COMPUTE_TYPE
+        )
+
+    def _setting(self, algorithm: Algorithm, attribute: int) -> int:
+        value, routine = c_int32(), "cublasLtMatmulAlgoConfigGetAttribute"
+        self._session.library.call(
+            routine, byref(algorithm), attribute, byref(value), 4, byref(c_size_t())
+        )
+        return value.value
+
+    def _change(self, algorithm: Algorithm, attribute: int, value: int) -> bool:
+        """False if cuBLASLt cannot run it so."""
+        checked, routine = Algorithm(), "cublasLtMatmulAlgoConfigSetAttribute"
         try:
-            library.call("cublasLtMatmulAlgoConfigSetAttribute", *attribute)
+            self._session.library.call(
+                routine, byref(algorithm), attribute, byref(c_int32(value)), 4
+            )
             self._ask("cublasLtMatmulAlgoCheck", byref(algorithm), byref(checked))
         except CublasError:
             return False

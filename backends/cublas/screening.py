@@ -90,7 +90,7 @@ def condemned(
 
 def screened(
     heuristic: Callable[[int], list[_Result]],
-    unsplit: Callable[[int], list[_Result]],
+    other_splits: Callable[[int], list[_Result]],
     most: int,
     library: Library,
     spec: GemmSpec,
@@ -98,14 +98,14 @@ def screened(
 ) -> list[_Result]:
     """Up to `most` results that no bug condemns. Both sources take the number to ask for.
 
-    For a long k, all of the `heuristic`'s can have the same splits, and so K50. `unsplit` is the
-    same heuristic with split-k forbidden.
+    For a long k, all of the `heuristic`'s can have the same splits, and so K50. So `other_splits`
+    cuts k differently, or not at all.
     """
     best = heuristic(most)
     bug = next(filter(None, (condemned(library, each, spec, env) for each in best)), None)
     if bug is None:
         return best
-    for source in (heuristic, unsplit):
+    for source in (heuristic, other_splits):
         candidates = source(_MOST_CANDIDATES)
         if safe := [each for each in candidates if not condemned(library, each, spec, env)]:
             return safe[:most]

@@ -44,11 +44,15 @@ class _Lane:
 
 
 class _Fence:
+    _passed = False
+
     def __init__(self, event: Any) -> None:
         self._event, self._destroy = event, api().cuEventDestroy
 
     def __call__(self) -> None:
-        call("cuEventSynchronize", self._event)
+        if not self._passed:
+            call("cuEventSynchronize", self._event)
+            self._passed = True
 
     def __del__(self) -> None:
         self._destroy(self._event)

@@ -1,5 +1,6 @@
 """gemm-doctor check."""
 
+from gemm_core.calls.dispatch import decision_for
 from gemm_core.diagnostics.cli.output import print_json, report_json, show, show_report, text
 from gemm_core.diagnostics.cli.parameters import (
     Policy,
@@ -13,7 +14,6 @@ from gemm_core.diagnostics.cli.parameters import (
     with_specs,
 )
 from gemm_core.diagnostics.cli.requests import requests_of, too_few_gpus
-from gemm_core.dispatch import decision_for
 from gemm_core.environment import Environment
 from gemm_core.options import Options
 from gemm_core.verdicts import report_of

@@ -1,8 +1,8 @@
 """From a command's options to the planner's requests."""
 
 from gemm_core import registry
+from gemm_core.calls.dispatch import request_for
 from gemm_core.diagnostics.cli.parameters import Policy, Specs
-from gemm_core.dispatch import request_for
 from gemm_core.environment import Environment
 from gemm_core.findings import Finding, error
 from gemm_core.options import Options, parse_options

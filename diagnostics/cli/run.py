@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gemm_core import registry
+from gemm_core.calls.dispatch import decision_for
 from gemm_core.diagnostics.cli.output import (
     grid,
     plan_name,
@@ -26,7 +27,6 @@ from gemm_core.diagnostics.cli.parameters import (
 )
 from gemm_core.diagnostics.cli.requests import requests_of, too_few_gpus
 from gemm_core.diagnostics.cli.timings import HEADER, outcome_cells, outcome_json
-from gemm_core.dispatch import decision_for
 from gemm_core.environment import Environment
 from gemm_core.errors import CublasError, OperandError
 from gemm_core.options import Options

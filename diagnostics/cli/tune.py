@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gemm_core.calls.dispatch import machine_for
 from gemm_core.diagnostics.cli.output import (
     complain,
     grid,
@@ -12,33 +13,53 @@ from gemm_core.diagnostics.cli.output import (
     text,
 )
 from gemm_core.diagnostics.cli.parameters import (
+    Group,
     Policy,
     Specs,
     command,
+    option,
     with_json,
     with_options,
     with_specs,
 )
 from gemm_core.diagnostics.cli.requests import requests_of
 from gemm_core.diagnostics.cli.timings import HEADER, outcome_cells, outcome_json
-from gemm_core.errors import GemmError
+from gemm_core.environment import Environment
+from gemm_core.errors import GemmError, OperandError
 from gemm_core.options import Options
 from gemm_core.planner import decide
 from gemm_core.spec import GemmSpec
 from gemm_core.tuning import search
-from gemm_core.tuning.cache import cache_path
+from gemm_core.tuning.cache import cache_path, remember_host_rates
+from gemm_core.tuning.host import measure_host_rates
 
 
-@command(with_specs, with_options, with_json)
+def _host_or_specs(host: bool, **given: Any) -> Specs:
+    """An empty list stands for --host."""
+    if host and any(value not in (None, False) for value in given.values()):
+        raise OperandError("--host measures the machine, so it takes no GEMM")
+    specs: Specs = [] if host else with_specs.build(**given)
+    return specs
+
+
+_HOST = option(bool, "--host", "Measure when host arrays are worth taking to the GPU.")
+
+
+@command(
+    Group("specs", {**with_specs.options, "host": _HOST}, _host_or_specs), with_options, with_json
+)
 def tune(specs: Specs, options: Options, as_json: bool) -> None:
     """Time backends, algorithms and remedies on this GPU, and keep the fastest that is right."""
     policy = Policy(strict=False, ignore=())
     requests = requests_of(specs, None, options, policy)
-    env, entries, failed = requests[0].env, [], False
+    env, entries, failed = machine_for(options), [], False
     if not env.has_gpu:
         raise GemmError(f"tuning needs a GPU: {env.gpu_problem or 'the CPU was asked for'}")
     if not as_json:
         show(text(f"On {env}"))
+    if not specs:
+        _tune_host(env, as_json)
+        return
     for request in requests:
         spec, default = request.spec, decide(request)
         tuned = search.tune(request) if default.schedule and default.schedule.specs else None
@@ -72,6 +93,26 @@ def tune(specs: Specs, options: Options, as_json: bool) -> None:
     elif any(entry["saved"] for entry in entries):
         show("", text(f"Kept in {cache_path(env)}"))
     policy.exit((), failed)
+
+
+def _tune_host(env: Environment, as_json: bool) -> None:
+    rates = measure_host_rates(env)
+    if not remember_host_rates(env, rates):
+        raise GemmError(f"{cache_path(env)} cannot be written: set GEMM_CORE_CACHE_DIR")
+    if as_json:
+        print_json(
+            environment=env.model_dump(mode="json"),
+            cache=str(cache_path(env)),
+            results=[],
+            host=rates._asdict(),
+        )
+        return
+    rows = [
+        ("NumPy, float64", f"{rates.cpu_rate:.3g} TFLOP/s"),
+        ("The GPU, float64", f"{rates.gpu_rate:.3g} TFLOP/s"),
+        ("A trip", f"{rates.latency:.0f} us, and {1000 * rates.bandwidth:.3g} GB/s"),
+    ]
+    show("", grid(rows), "", text(f"Kept in {cache_path(env)}"))
 
 
 def _json(spec: GemmSpec, candidate: search.Candidate) -> dict[str, Any]:

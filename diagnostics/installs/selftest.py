@@ -7,8 +7,8 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from gemm_core import registry
+from gemm_core.calls.dispatch import request_for
 from gemm_core.diagnostics.installs import children
-from gemm_core.dispatch import request_for
 from gemm_core.dtypes import FP8, PRODUCTS
 from gemm_core.environment import Environment
 from gemm_core.errors import GemmError

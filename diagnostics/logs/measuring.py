@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gemm_core.dispatch import decision_for, request_for
+from gemm_core.calls.dispatch import decision_for, request_for
 from gemm_core.errors import GemmError
 from gemm_core.options import Options
 from gemm_core.planner import decide

@@ -21,7 +21,7 @@ from gemm_core.steps import Buffer, Epilogue, Region, matrix_regions, vector_reg
 from gemm_core.tuning.cache import tuned_choice
 from gemm_core.verdicts import enforce
 
-# Asking the driver what is free takes longer than a product of this many bytes.
+# What is free differs from call to call, and a product this small is not tiled anew for that.
 _SURELY_FREE = 16 * 2**20
 _SHARE_OF_FREE_MEMORY = 0.8
 # Up to here, memory comes from our pool, which keeps it for the next call.
@@ -117,7 +117,7 @@ class Pipeline:
             memory: list[Memory] = []
             run = None
             try:
-                with Staging(gpu, prepared.tiling.nbytes) as staging:
+                with Staging(gpu, self._roomy.nbytes) as staging:
                     if prepared.nbytes <= _POOLED:
                         memory.append(gpu.scratch(prepared.nbytes, 0))
                         gpu.synchronize(0)

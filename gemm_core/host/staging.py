@@ -10,11 +10,15 @@ import numpy as np
 
 from gemm_core.memory import blocks, raw_view
 from gemm_core.protocols import Gpu, Lane
-from gemm_core.steps import Buffer, Region
+from gemm_core.steps import Buffer, Region, round_up
 
-# Large enough that Python's share of a piece is small, and small enough to keep threads busy.
-PIECE_BYTES = 4 * 2**20
+# Each piece costs about 180 microseconds of the interpreter's time, in handing its lock from thread
+# to thread. So a tile is cut into few pieces, within these bounds.
+SMALLEST_PIECE, LARGEST_PIECE = 4 * 2**20, 16 * 2**20
+PIECES_PER_TILE = 6
 MOST_THREADS = 12
+# Starting the threads takes as long as one of them needs to move this much.
+WORTH_THREADS = 32 * 2**20
 
 Array = np.ndarray[Any, Any]
 Fence = Callable[[], None]
@@ -36,7 +40,10 @@ def cores() -> int:
 def _pieces(tile: Array) -> Iterator[tuple[Array, int]]:
     """Parts of a (batch, lines, width) tile that are contiguous on the GPU, and their offsets."""
     _, lines, width = tile.shape
-    room = PIECE_BYTES // tile.itemsize
+    room = (
+        min(max(-(-tile.nbytes // PIECES_PER_TILE), SMALLEST_PIECE), LARGEST_PIECE) // tile.itemsize
+    )
+    room = min(round_up(room, width), LARGEST_PIECE // tile.itemsize)
     sizes = max(1, room // (lines * width)), max(1, room // width), room
     for part in blocks(tile.shape, sizes):
         first = (part[0].start * lines + part[1].start) * width + part[2].start
@@ -48,7 +55,7 @@ class Staging:
 
     def __init__(self, gpu: Gpu, nbytes: int) -> None:
         self._gpu = gpu
-        self._threads = min(MOST_THREADS, cores(), nbytes // PIECE_BYTES)
+        self._threads = min(MOST_THREADS, cores()) if nbytes >= WORTH_THREADS else 1
         self._lanes: list[_Buffered] = []
         self._free: queue.SimpleQueue[_Buffered] = queue.SimpleQueue()
         self._pool: ThreadPoolExecutor | None = None
@@ -60,8 +67,8 @@ class Staging:
             try:
                 self._lanes.append(idle.pop())
             except IndexError:
-                lane = self._gpu.lane(PIECE_BYTES)
-                whole = Region(Buffer.SCRATCH, 0, "int8", (PIECE_BYTES,), (1,))
+                lane = self._gpu.lane(LARGEST_PIECE)
+                whole = Region(Buffer.SCRATCH, 0, "int8", (LARGEST_PIECE,), (1,))
                 self._lanes.append(_Buffered(lane, raw_view(whole, lane.address)))
         self.stream = self._lanes[0].lane.stream
         for each in self._lanes[1:] or self._lanes:
@@ -123,5 +130,6 @@ class Staging:
 
 
 def finish(moves: list[Future[None]]) -> None:
-    for move in moves:
+    # The last ends last, so this thread is seldom woken more than once.
+    for move in reversed(moves):
         move.result()

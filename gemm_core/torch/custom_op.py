@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gemm_core import eager
 from gemm_core.arrays.pytorch import TORCH
+from gemm_core.calls import eager
+from gemm_core.calls.lowering import Wishes
+from gemm_core.calls.operands import Arguments, read_call
+from gemm_core.calls.shortcuts import with_vectors
 from gemm_core.errors import OperandError
-from gemm_core.lowering import Wishes
-from gemm_core.operands import Arguments, read_call
 from gemm_core.options import Options, parse_options
-from gemm_core.shortcuts import with_vectors
 
 _NAME = "gemm_core::gemm"
 # a and b have two axes or more. The arguments from `compute` on are a `Settings`.

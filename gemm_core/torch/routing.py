@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from gemm_core.arrays.pytorch import TYPES
+from gemm_core.calls.lowering import Wishes
+from gemm_core.calls.operands import Arguments
+from gemm_core.calls.scalars import number
 from gemm_core.dtypes import default_out_dtype, dtype_name
 from gemm_core.errors import OperandError
-from gemm_core.lowering import Wishes
-from gemm_core.operands import Arguments
-from gemm_core.scalars import number
 from gemm_core.spec import parse_op
 from gemm_core.torch.custom_op import Settings, apply
 

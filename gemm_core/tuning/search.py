@@ -12,6 +12,7 @@ from gemm_core.tuning.trial import Outcome, Trial
 
 # The default stays unless another way beats it by more than the noise of a timing.
 _WORTHWHILE = 0.98
+_WORST_ERROR_RATIO = 1.2
 
 
 class Candidate(NamedTuple):
@@ -74,6 +75,9 @@ def tune(request: Request) -> Tuned:
     right = [each for each in candidates if each.outcome.verified]
     if not right:
         raise GemmError(f"no way to run {request.spec} gave the right result on {request.env}")
+    # A kernel that drops a few terms of a long sum (K50) can stay inside any general tolerance.
+    allowed = _WORST_ERROR_RATIO * right[0].outcome.error + right[0].outcome.tolerance / 100
+    right = [each for each in right if each.outcome.error <= allowed]
     winner = min(right, key=lambda each: each.outcome.seconds)
     if winner.outcome.seconds > right[0].outcome.seconds * _WORTHWHILE:
         winner = right[0]

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemm_core import registry
+from gemm_core.calls.fitting import expected_regions
 from gemm_core.dtypes import DTYPES, FP8
 from gemm_core.environment import Environment
 from gemm_core.errors import OperandError
 from gemm_core.execution import Program
-from gemm_core.fitting import expected_regions
 from gemm_core.memory import as_numpy, byte_range
 from gemm_core.numerics import activate
 from gemm_core.planner import Decision

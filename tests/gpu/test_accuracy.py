@@ -34,6 +34,14 @@ def test_cublas_rounds_before_it_adds(torch, randn):
     assert torch.equal(result, twice)
 
 
+@pytest.mark.parametrize(("m", "k"), [(8, 25608), (16, 23056), (16, 21512)])
+def test_long_sums_that_k50_would_cut_short(torch, m, k):
+    a, b = torch.ones(m, k, device="cuda").bfloat16(), torch.zeros(k, 8, device="cuda").bfloat16()
+    b[-64:] = 1
+    assert (gemm(a, b) == 64).all()
+    assert (gemm(a, b.flip(0)) == 64).all()
+
+
 def test_split_is_as_accurate_as_float32(torch, randn, error):
     a, b = randn(2048, 8192, dtype=torch.float32), randn(8192, 2048, dtype=torch.float32)
     assert plan_for(a, b, compute="fp32_split").remedies == ("split",)

@@ -1,15 +1,15 @@
 """Runs a `gemm` call on real memory, the long way, and leaves a shortcut for its repeats."""
 
 from gemm_core.caches import Cache
-from gemm_core.dispatch import job_for, place
+from gemm_core.calls.dispatch import job_for, place
+from gemm_core.calls.launching import Job, launch
+from gemm_core.calls.lowering import Wishes
+from gemm_core.calls.operands import Call
+from gemm_core.calls.shortcuts import Shortcut, make_host_shortcut, make_shortcut
 from gemm_core.environment import HOST
 from gemm_core.errors import CublasError, DeviceError, IncompatibleError
 from gemm_core.host.pipeline import PARTLY_WRITTEN
-from gemm_core.launching import Job, launch
-from gemm_core.lowering import Wishes
-from gemm_core.operands import Call
 from gemm_core.options import Options
-from gemm_core.shortcuts import Shortcut, make_host_shortcut, make_shortcut
 from gemm_core.steps import Buffer
 
 SHORTCUTS: Cache[object, Shortcut] = Cache(2048)

@@ -4,9 +4,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from gemm_core.calls.launching import Job, addresses_of, launch
+from gemm_core.calls.operands import RAW
 from gemm_core.errors import OperandError, OutOfMemoryError
-from gemm_core.launching import Job, addresses_of, launch
-from gemm_core.operands import RAW
 from gemm_core.protocols import Gpu
 from gemm_core.steps import Buffer
 

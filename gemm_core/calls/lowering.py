@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from gemm_core.arrays.adapter import name_of
+from gemm_core.calls.framing import Framing, Geometry, Loop, Preamble, require_dtype
+from gemm_core.calls.operands import result_dtype
+from gemm_core.calls.strides import Axis, blas_form, split_batch, strided_axis
 from gemm_core.dtypes import DOUBLES, DTYPES, FP8, PRODUCTS
 from gemm_core.errors import OperandError
-from gemm_core.framing import Framing, Geometry, Loop, Preamble, require_dtype
-from gemm_core.operands import result_dtype
 from gemm_core.products import undefined_product
 from gemm_core.remedies.recipe import Views
 from gemm_core.spec import GemmSpec, derive, describe_invalid, parse_op
 from gemm_core.steps import Buffer, Region, packed_strides
-from gemm_core.strides import Axis, blas_form, split_batch, strided_axis
 
 _STORAGE_FIELDS = (
     ("trans_a", "lda", "stride_a"),

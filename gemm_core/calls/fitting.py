@@ -3,11 +3,11 @@
 from math import prod
 
 from gemm_core.arrays.adapter import name_of
+from gemm_core.calls.framing import Framing, Geometry, Preamble, require_dtype
+from gemm_core.calls.operands import Operands, Regions
 from gemm_core.dtypes import DTYPES
 from gemm_core.errors import OperandError
-from gemm_core.framing import Framing, Geometry, Preamble, require_dtype
 from gemm_core.memory import broadcast, byte_range
-from gemm_core.operands import Operands, Regions
 from gemm_core.spec import GemmSpec
 from gemm_core.steps import Buffer, Region, matrix_regions, packed_strides
 

@@ -3,9 +3,9 @@
 from math import prod
 from typing import NamedTuple
 
+from gemm_core.calls.framing import Preamble
 from gemm_core.costs import copy_time
 from gemm_core.dtypes import DTYPES
-from gemm_core.framing import Preamble
 from gemm_core.memory import broadcast
 from gemm_core.settings import settings
 from gemm_core.steps import Region, packed_strides

@@ -7,12 +7,12 @@ from gemm_core.arrays.adapter import Adapter, Operand, name_of
 from gemm_core.arrays.foreign import gpu_of
 from gemm_core.arrays.host import NUMPY, array_from_list
 from gemm_core.arrays.lookup import adapter_for
+from gemm_core.calls.scalars import is_number, number
 from gemm_core.dtypes import DTYPES, default_out_dtype, dtype_name
 from gemm_core.errors import OperandError
 from gemm_core.memory import overlap
 from gemm_core.options import Options
 from gemm_core.protocols import Scalar
-from gemm_core.scalars import is_number, number
 from gemm_core.steps import Buffer, Region
 
 Operands = dict[Buffer, Operand]

@@ -5,9 +5,9 @@ from functools import cached_property
 from itertools import product
 
 from gemm_core import registry
+from gemm_core.calls.framing import Framing
 from gemm_core.errors import OutOfMemoryError
 from gemm_core.execution import Program
-from gemm_core.framing import Framing
 from gemm_core.host.pipeline import Pipeline
 from gemm_core.planner import Decision, decide
 from gemm_core.protocols import Gpu, Scalar

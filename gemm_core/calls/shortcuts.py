@@ -14,11 +14,11 @@ import numpy as np
 from gemm_core import registry
 from gemm_core.arrays.adapter import Glance
 from gemm_core.arrays.host import NUMPY
+from gemm_core.calls.launching import Job, run_with_scratch
+from gemm_core.calls.lowering import Wishes
+from gemm_core.calls.scalars import fitted
 from gemm_core.dtypes import DTYPES
-from gemm_core.launching import Job, run_with_scratch
-from gemm_core.lowering import Wishes
 from gemm_core.memory import byte_range
-from gemm_core.scalars import fitted
 from gemm_core.steps import Buffer
 
 # (the glance, a, out, alpha, beta) -> the result, or None to take the long way

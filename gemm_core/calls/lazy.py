@@ -6,15 +6,15 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from gemm_core import eager
+from gemm_core.calls import eager
+from gemm_core.calls.framing import Geometry
+from gemm_core.calls.lowering import Wishes, lower
+from gemm_core.calls.operands import Arguments, read_call
+from gemm_core.calls.scalars import fitted, is_number
 from gemm_core.dtypes import DTYPES, FIRST_WRAPPING_K, sum_dtype
 from gemm_core.errors import OperandError
-from gemm_core.framing import Geometry
-from gemm_core.lowering import Wishes, lower
 from gemm_core.numerics import activate
-from gemm_core.operands import Arguments, read_call
 from gemm_core.options import Options
-from gemm_core.scalars import fitted, is_number
 from gemm_core.spec import parse_op
 from gemm_core.steps import Buffer, Region, packed_strides
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from gemm_core.arrays.adapter import Borrowed, Operand
 from gemm_core.arrays.lookup import adapter_for
+from gemm_core.calls.framing import Geometry
+from gemm_core.calls.operands import Call, Operands
+from gemm_core.calls.routines import Routine
+from gemm_core.calls.scalars import fitted
 from gemm_core.errors import OutOfMemoryError
-from gemm_core.framing import Geometry
-from gemm_core.operands import Call, Operands
 from gemm_core.protocols import Gpu, Memory, Scalar
-from gemm_core.routines import Routine
-from gemm_core.scalars import fitted
 from gemm_core.steps import Buffer
 
 

@@ -6,18 +6,18 @@ from typing import Any
 
 from gemm_core import registry
 from gemm_core.caches import Cache
+from gemm_core.calls.framing import Framing, Geometry
+from gemm_core.calls.launching import Job
+from gemm_core.calls.lowering import Wishes, lower
+from gemm_core.calls.operands import Call, check_overlap
+from gemm_core.calls.routines import Routine
 from gemm_core.dtypes import DTYPES
 from gemm_core.environment import HOST, Environment
 from gemm_core.errors import OperandError
-from gemm_core.framing import Framing, Geometry
 from gemm_core.host.rates import shipped_rates, worth_a_trip
-from gemm_core.launching import Job
-from gemm_core.lowering import Wishes, lower
 from gemm_core.memory import overlaps_itself
-from gemm_core.operands import Call, check_overlap
 from gemm_core.options import Options
 from gemm_core.planner import Decision, Request, decide
-from gemm_core.routines import Routine
 from gemm_core.spec import GemmSpec
 from gemm_core.steps import Buffer, Region
 from gemm_core.tuning.cache import tuned_choice, tuned_host_rates
