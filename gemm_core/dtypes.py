@@ -1,28 +1,28 @@
 """The element types, the names that people give them, and which ones multiply together."""
 
+import importlib
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class DType:
     name: str
-    numpy: np.dtype[Any]
     size: int
     kind: Literal["float", "complex", "int"]
     cuda_code: int  # cudaDataType_t
     dlpack_code: int  # DLDataTypeCode
-    aliases: tuple[str, ...]
+    aliases: str
 
-
-def _dtype(
-    scalar: Any, kind: Literal["float", "complex", "int"], cuda: int, dlpack: int, aliases: str
-) -> DType:
-    numpy = np.dtype(scalar)
-    return DType(numpy.name, numpy, numpy.itemsize, kind, cuda, dlpack, tuple(aliases.split()))
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        # ml_dtypes can take a second to import, so it waits until one of its types is needed.
+        owner = np if hasattr(np, self.name) else importlib.import_module("ml_dtypes")
+        dtype: np.dtype[Any] = np.dtype(getattr(owner, self.name))
+        return dtype
 
 
 # Codes are from CUDA's library_types.h and from dlpack.h 1.3. The table is closed because NumPy's
@@ -30,19 +30,19 @@ def _dtype(
 DTYPES = {
     dtype.name: dtype
     for dtype in (
-        _dtype(np.float16, "float", 2, 2, "fp16 f16 half cuda_r_16f"),
-        _dtype(ml_dtypes.bfloat16, "float", 14, 4, "bf16 cuda_r_16bf"),
-        _dtype(np.float32, "float", 0, 2, "fp32 f32 single cuda_r_32f"),
-        _dtype(np.float64, "float", 1, 2, "fp64 f64 double cuda_r_64f"),
-        _dtype(np.complex64, "complex", 4, 5, "c64 cfloat cuda_c_32f"),
-        _dtype(np.complex128, "complex", 5, 5, "c128 cdouble cuda_c_64f"),
-        _dtype(np.int8, "int", 3, 0, "i8 cuda_r_8i"),
-        _dtype(np.int32, "int", 10, 0, "i32 cuda_r_32i"),
-        _dtype(ml_dtypes.float8_e4m3fn, "float", 28, 10, "fp8 e4m3 fp8_e4m3 cuda_r_8f_e4m3"),
-        _dtype(ml_dtypes.float8_e5m2, "float", 29, 12, "e5m2 fp8_e5m2 cuda_r_8f_e5m2"),
+        DType("float16", 2, "float", 2, 2, "fp16 f16 half cuda_r_16f"),
+        DType("bfloat16", 2, "float", 14, 4, "bf16 cuda_r_16bf"),
+        DType("float32", 4, "float", 0, 2, "fp32 f32 single cuda_r_32f"),
+        DType("float64", 8, "float", 1, 2, "fp64 f64 double cuda_r_64f"),
+        DType("complex64", 8, "complex", 4, 5, "c64 cfloat cuda_c_32f"),
+        DType("complex128", 16, "complex", 5, 5, "c128 cdouble cuda_c_64f"),
+        DType("int8", 1, "int", 3, 0, "i8 cuda_r_8i"),
+        DType("int32", 4, "int", 10, 0, "i32 cuda_r_32i"),
+        DType("float8_e4m3fn", 1, "float", 28, 10, "fp8 e4m3 fp8_e4m3 cuda_r_8f_e4m3"),
+        DType("float8_e5m2", 1, "float", 29, 12, "e5m2 fp8_e5m2 cuda_r_8f_e5m2"),
     )
 }
-_NAMES = {alias: name for name, dtype in DTYPES.items() for alias in (name, *dtype.aliases)}
+_NAMES = {alias: name for name, dtype in DTYPES.items() for alias in (name, *dtype.aliases.split())}
 
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 HALVES = ("float16", "bfloat16")
@@ -86,6 +86,12 @@ def dtype_name(value: object) -> str:
         if name in _NAMES:
             return _NAMES[name]
     raise ValueError(f"{text!r} is not a supported type: use one of {', '.join(DTYPES)}")
+
+
+@lru_cache(maxsize=256)
+def supported_name(dtype: np.dtype[Any]) -> str | None:
+    """Our name for an array's dtype, if we have that type. A byte-swapped one is another type."""
+    return dtype.name if dtype.isnative and dtype.name in DTYPES else None
 
 
 def default_out_dtype(dtype: str, scaled: bool) -> str:

@@ -6,8 +6,7 @@ import cupy
 
 from gemm_core.arrays.adapter import Adapter, Borrowed, Glance, Operand, unsupported_dtype
 from gemm_core.arrays.foreign import gpu_region
-from gemm_core.arrays.host import NUMPY_NAMES
-from gemm_core.dtypes import DTYPES
+from gemm_core.dtypes import DTYPES, supported_name
 from gemm_core.errors import OutOfMemoryError
 from gemm_core.protocols import Gpu, Memory
 from gemm_core.steps import Buffer
@@ -48,10 +47,10 @@ class CupyAdapter(Adapter):
         self.glance = _glance
 
     def read(self, array: Any, buffer: Buffer) -> Operand:
-        if array.dtype not in NUMPY_NAMES:
+        if not (dtype := supported_name(array.dtype)):
             raise unsupported_dtype(buffer, array.dtype, '{}.astype("float32")')
         data = array.data
-        region = gpu_region(buffer, NUMPY_NAMES[array.dtype], array.shape, array.strides)
+        region = gpu_region(buffer, dtype, array.shape, array.strides)
         stream = self.current_stream(data.device_id)
         return Operand(region, data.ptr, data.device_id, self, array, stream=stream)
 

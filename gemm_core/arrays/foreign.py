@@ -14,8 +14,8 @@ from gemm_core.arrays.adapter import (
     unsupported_dtype,
 )
 from gemm_core.arrays.device_array import DEVICE_ARRAYS
-from gemm_core.arrays.host import NUMPY, NUMPY_NAMES
-from gemm_core.dtypes import DTYPES
+from gemm_core.arrays.host import NUMPY
+from gemm_core.dtypes import DTYPES, supported_name
 from gemm_core.errors import OperandError
 from gemm_core.steps import Buffer, Region, packed_strides
 
@@ -80,9 +80,9 @@ class CudaInterfaceAdapter(_Foreign):
         if interface.get("mask") is not None:
             raise OperandError(f"{name} has a mask, which would be lost: fill the masked values")
         # bfloat16 and fp8 have no type string of their own, so they are refused here too.
-        if numpy_type not in NUMPY_NAMES:
+        if not (dtype := supported_name(numpy_type)):
             raise unsupported_dtype(buffer, interface["typestr"], _CAST)
-        region = gpu_region(buffer, NUMPY_NAMES[numpy_type], shape, interface.get("strides"))
+        region = gpu_region(buffer, dtype, shape, interface.get("strides"))
         device = registry.gpus().device(None).index if 0 in shape else gpu_of(address, buffer)
         stream = interface.get("stream") or _DEFAULT_STREAM
         return Operand(

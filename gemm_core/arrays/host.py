@@ -12,11 +12,9 @@ from gemm_core.arrays.adapter import (
     region_from_bytes,
     unsupported_dtype,
 )
-from gemm_core.dtypes import DTYPES
+from gemm_core.dtypes import DTYPES, supported_name
 from gemm_core.errors import OperandError
 from gemm_core.steps import Buffer
-
-NUMPY_NAMES = {dtype.numpy: name for name, dtype in DTYPES.items()}
 
 
 def _glance(a: Any, b: Any, out: Any) -> Glance | None:
@@ -37,7 +35,7 @@ class NumpyAdapter(Adapter):
                 f"{name} is a masked array, and would lose its mask: use {name}.filled(0)"
             )
         data = np.asarray(array)
-        dtype = NUMPY_NAMES.get(data.dtype if data.dtype.isnative else data.dtype.newbyteorder())
+        dtype = supported_name(data.dtype if data.dtype.isnative else data.dtype.newbyteorder())
         if dtype is None:
             wide = "complex128" if data.dtype.kind == "c" else "float64"
             raise unsupported_dtype(buffer, data.dtype, f'{{}}.astype("{wide}")')

@@ -7,7 +7,7 @@ import numpy as np
 
 from gemm_core.arrays.adapter import Adapter, Operand, name_of, unsupported_dtype
 from gemm_core.arrays.foreign import DLPACK
-from gemm_core.arrays.host import NUMPY, NUMPY_NAMES
+from gemm_core.arrays.host import NUMPY
 from gemm_core.dtypes import DTYPES
 from gemm_core.errors import OperandError
 from gemm_core.steps import Buffer
@@ -25,7 +25,7 @@ class JaxAdapter(Adapter):
             )
         if array.is_deleted():
             raise OperandError(f"{name} has been deleted or donated")
-        if array.dtype not in NUMPY_NAMES:
+        if str(array.dtype) not in DTYPES:
             raise unsupported_dtype(buffer, array.dtype, '{}.astype("float32")')
         if len(array.devices()) != 1:
             raise OperandError(f"{name} is spread over several devices: jax.device_put it on one")
