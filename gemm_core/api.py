@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable
 from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 from gemm_core.arrays.lookup import GLANCES
@@ -89,19 +90,28 @@ def gemm(
 
     arguments = Arguments(a, b, out, bias, a_scale, b_scale, c, alpha, beta, stream)
     wishes = Wishes(trans_a, trans_b, out_dtype, compute, activation, algo)
+    choices = backend, device, remedies, strict, ignore, tune
     if torch is not None and _concerns_torch(torch, arguments, tracing):
         from gemm_core.torch.routing import settings_of, through_operator
 
-        settings = settings_of(wishes, backend, device, remedies, strict, ignore, tune)
-        return through_operator(arguments, wishes, settings)
-    options = parse_options(backend, device, remedies, strict, ignore, tune)
-    if (dask := _modules.get("dask.array")) and any(
-        isinstance(each, dask.Array) for each in arguments
-    ):
+        return through_operator(arguments, wishes, settings_of(wishes, *choices))
+    # Inside a compiled function, PyTorch would try to compile each function below this one too.
+    untraced = _hidden_from(torch) if "torch._dynamo" in _modules else _untraced
+    return untraced(arguments, wishes, choices, key)
+
+
+@cache
+def _hidden_from(torch: Any) -> Any:
+    return torch.compiler.disable(_untraced)
+
+
+def _untraced(arguments: Arguments, wishes: Wishes, choices: tuple[Any, ...], key: object) -> Any:
+    options, dask = parse_options(*choices), _modules.get("dask.array")
+    if dask and any(isinstance(each, dask.Array) for each in arguments):
         from gemm_core.calls.lazy import lazy_gemm
 
         return lazy_gemm(arguments, wishes, options)
-    return run(read_call(arguments, options, None, out_dtype), wishes, options, key)
+    return run(read_call(arguments, options, None, wishes.out_dtype), wishes, options, key)
 
 
 def _concerns_torch(torch: Any, arguments: Arguments, tracing: bool) -> bool:

@@ -5,6 +5,7 @@ flat array, a Fortran-ordered one, or a view such as `A[i:, j:]` of one.
 """
 
 import operator
+from contextlib import suppress
 from typing import Any
 
 from gemm_core.arrays.adapter import Operand
@@ -94,9 +95,10 @@ class _Gemm:
 
     def _size(self, name: str, least: int) -> int:
         value = self._given[name]
-        if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value < 2**63:
-            raise self._illegal(name, f"{value!r} is not a whole number, {least} or more")
-        return operator.index(value)
+        with suppress(TypeError):
+            if not isinstance(value, bool) and least <= operator.index(value) < 2**63:
+                return operator.index(value)
+        raise self._illegal(name, f"{value!r} is not a whole number, {least} or more")
 
     def _scalar(self, name: str) -> Scalar:
         try:
@@ -109,8 +111,8 @@ class _Gemm:
     ) -> Operand:
         """`rows` and `columns` are those stored."""
         array, dtype = self._given[name], _TYPES[self._letter]
-        if isinstance(array, list | tuple):
-            raise self._illegal(name, "a list is no buffer: pass an array")
+        if array is None or isinstance(array, list | tuple | str | int | float):
+            raise self._illegal(name, f"a {type(array).__name__} is no buffer: pass an array")
         try:
             operand = adapter_for(array, buffer).read(array, buffer)
         except OperandError as problem:

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import traceback
 
 import numpy as np
 import pytest
@@ -101,6 +102,22 @@ def test_a_run_that_stops_leaves_nothing_behind(standin, small_tiles, failure):
     assert_product(gemm(a, a, device="cuda"), a, a)
 
 
+def test_a_traceback_holds_no_view_of_pinned_memory(standin, monkeypatch):
+    monkeypatch.setattr(standin.gpu, "upload", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError) as caught:
+        gemm(np.ones((4, 4)), np.ones((4, 4)), device="cuda")
+    names = [name for frame, _ in traceback.walk_tb(caught.tb) for name in frame.f_locals]
+    assert "piece" in names
+    assert "staged" not in names
+
+
+def test_a_full_gpu_is_noticed_before_c_reaches_out(standin):
+    standin.gpu.full, a, out = True, np.ones((4, 4)), np.zeros((4, 4))
+    with pytest.raises(MemoryError):
+        gemm(a, a, c=a, out=out, device="cuda")
+    assert not out.any()
+
+
 def test_the_cpu_does_not_take_over_where_beta_would_apply_twice(standin):
     remember_host_rates(Environment.current(), HostRates(1e-9, 1, 1, 1))
     configure(
@@ -158,7 +175,7 @@ def test_ctrl_c_on_the_gpu():
 
     a, gpu, threads = np.ones((6000, 6000)), registry.gpus().device(None), threading.active_count()
     gemm(a, a)
-    lanes = [each.lane for each in staging._idle[gpu]]
+    lanes = list(staging._idle[gpu])
     configure(progress=interrupt)
     with pytest.raises(KeyboardInterrupt):
         gemm(a, a)

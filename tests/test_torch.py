@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 
+import numpy as np
 import pytest
 
 from gemm_core import Environment, OperandError, gemm
@@ -106,6 +107,57 @@ def test_what_has_no_gradient_is_refused(leaf):
         gemm(a, a.detach().cpu().numpy())
     with pytest.raises(OperandError, match="must match"):
         gemm(a, a[:3])
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"compute": torch.float32},
+        {"activation": torch.relu},
+        {"ignore": None},
+        {"c": 1j},
+        {"bias": [[1], [1, 2]]},
+    ],
+)
+def test_bad_arguments_beside_a_gradient(leaf, wrong):
+    with pytest.raises(OperandError, match=next(iter(wrong))):
+        gemm(leaf(2, 2), leaf(2, 2), **wrong)
+    with pytest.raises(OperandError, match="one device"):
+        gemm(leaf(2, 2), leaf(2, 2).to("meta"))
+
+
+def test_a_float32_gradient_is_not_squeezed_into_float16(leaf):
+    a = torch.ones(4, 64, device=leaf.device, dtype=torch.float16, requires_grad=True)
+    for alpha, upstream in ((1, 2e-8), (1e-5, 1e5)):
+        result = gemm(
+            a, 100 * torch.ones_like(a.T).repeat(1, 16), out_dtype="float32", a_scale=alpha
+        )
+        (gradient,) = torch.autograd.grad(result, a, torch.full_like(result, upstream))
+        close(gradient, torch.full_like(a, 6400 * alpha * upstream), rtol=2**-9, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_graph_refuses_forward_mode(leaf):
+    x = leaf(3, 3).detach()
+    with pytest.raises(Exception, match="forward-mode"):
+        torch.func.jvp(torch.jit.trace(lambda y: gemm(y, y), x), (x,), (x,))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lists_inside_a_compiled_function(leaf):
+    x = leaf(2)
+    close(torch.compile(lambda y: y + float(gemm([1, 2], [3, 4])), backend="eager")(x), x + 11)
+    ones = np.ones((2, 2))
+    for _ in range(3):
+        close(torch.compile(lambda y: y + gemm(ones, ones)[0, 0], backend="eager")(x), x + 2)
+
+
+def test_operations_are_counted(leaf):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False) as counter:
+        linear(leaf(2, 3, 4), leaf(5, 4))
+    assert counter.get_total_flops() == 2 * 6 * 5 * 4
 
 
 def test_autocast(leaf):

@@ -44,7 +44,10 @@ def _likeness(value: Any) -> Any:
         return value
     # Masked blocks must still look masked, so that they are refused.
     masked = isinstance(value._meta, np.ma.MaskedArray)
-    likeness = np.broadcast_to(np.zeros((), value.dtype), value.shape)
+    likeness = np.broadcast_to(
+        np.zeros((), value.dtype if value.dtype.isnative else value.dtype.newbyteorder()),
+        value.shape,
+    )
     return np.ma.masked_array(likeness) if masked else likeness
 
 

@@ -34,7 +34,7 @@ class Routine:
         self.direct = None if framing.before or framing.loops else self._program.direct
 
     def run(self, addresses: Sequence[int], alpha: Scalar, beta: Scalar, stream: int) -> None:
-        if not self.direct:
+        if self._before or (self.device is self._gpu and not self.direct):
             self._program.reserve(stream)
         for action in self._before:
             action(addresses, alpha, beta, stream)

@@ -106,8 +106,9 @@ class Pipeline:
         return latest[1]
 
     def reserve(self, stream: int) -> None:
+        """Fail now, before out is written, if the memory cannot be had."""
         with self.gpu.activate():
-            self._prepared()
+            self.gpu.allocate(self._prepared().nbytes)
 
     def run(self, addresses: Sequence[int], alpha: Scalar, beta: Scalar, stream: int) -> None:
         gpu = self.gpu

@@ -2,9 +2,10 @@
 
 import os
 import queue
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -24,13 +25,8 @@ Array = np.ndarray[Any, Any]
 Fence = Callable[[], None]
 
 
-class _Buffered(NamedTuple):
-    lane: Lane
-    pinned: Array
-
-
 # Pinning memory is slow, so lanes pass from call to call.
-_idle: dict[Gpu, list[_Buffered]] = {}
+_idle: dict[Gpu, list[Lane]] = {}
 
 
 def cores() -> int:
@@ -50,14 +46,19 @@ def _pieces(tile: Array) -> Iterator[tuple[Array, int]]:
         yield tile[part], first * tile.itemsize
 
 
+def _staged_like(piece: Array, lane: Lane) -> Array:
+    pinned = raw_view(Region(Buffer.SCRATCH, 0, "int8", (piece.nbytes,), (1,)), lane.address)
+    return np.ndarray(piece.shape, piece.dtype, pinned)
+
+
 class Staging:
     """The threads and lanes of one run. It is a context manager, and leaves no thread behind."""
 
     def __init__(self, gpu: Gpu, nbytes: int) -> None:
         self._gpu = gpu
         self._threads = min(MOST_THREADS, cores()) if nbytes >= WORTH_THREADS else 1
-        self._lanes: list[_Buffered] = []
-        self._free: queue.SimpleQueue[_Buffered] = queue.SimpleQueue()
+        self._lanes: list[Lane] = []
+        self._free: queue.SimpleQueue[Lane] = queue.SimpleQueue()
         self._pool: ThreadPoolExecutor | None = None
 
     def __enter__(self) -> "Staging":
@@ -67,10 +68,8 @@ class Staging:
             try:
                 self._lanes.append(idle.pop())
             except IndexError:
-                lane = self._gpu.lane(LARGEST_PIECE)
-                whole = Region(Buffer.SCRATCH, 0, "int8", (LARGEST_PIECE,), (1,))
-                self._lanes.append(_Buffered(lane, raw_view(whole, lane.address)))
-        self.stream = self._lanes[0].lane.stream
+                self._lanes.append(self._gpu.lane(LARGEST_PIECE))
+        self.stream = self._lanes[0].stream
         for each in self._lanes[1:] or self._lanes:
             self._free.put(each)
         if len(self._lanes) > 1:
@@ -80,12 +79,15 @@ class Staging:
     def __exit__(self, failure: object, *_: object) -> None:
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
+        idle, kept = _idle[self._gpu], 0
         if failure is None:
-            _idle[self._gpu] += reversed(self._lanes)
-            return
-        self._gpu.settle()
-        for each in self._lanes:
-            each.lane.close()
+            # One run's worth is kept, however many runs there were at once.
+            kept = max(0, 1 + MOST_THREADS - len(idle))
+            idle += reversed(self._lanes[:kept])
+        else:
+            self._gpu.settle()
+        for lane in self._lanes[kept:]:
+            lane.close()
 
     def upload(
         self, tile: Array, region: Region, address: int, after: Fence | None
@@ -116,11 +118,15 @@ class Staging:
         self, move: Callable[[Array, int, Array, Lane], None], tile: Array
     ) -> list[Future[None]]:
         def task(piece: Array, offset: int) -> None:
-            taken = self._free.get()
+            lane = self._free.get()
             try:
-                move(piece, offset, np.ndarray(piece.shape, piece.dtype, taken.pinned), taken.lane)
+                move(piece, offset, _staged_like(piece, lane), lane)
+            except BaseException as problem:
+                # The pinned memory will be freed, and a debugger would read the view of it.
+                traceback.clear_frames(problem.__traceback__)
+                raise
             finally:
-                self._free.put(taken)
+                self._free.put(lane)
 
         if self._pool:
             return [self._pool.submit(task, *each) for each in _pieces(tile)]

@@ -1,9 +1,11 @@
 """The custom operator `gemm_core::gemm`: its kernel, its shapes, its gradients and its batching."""
 
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.flop_counter import register_flop_formula
 
 from gemm_core.arrays.pytorch import TORCH
 from gemm_core.calls import eager
@@ -24,6 +26,7 @@ torch.library.define(
 )
 _op = torch.ops.gemm_core.gemm.default
 _TENSORS = 6
+_NO_FORWARD_MODE = "gemm has no forward-mode gradients: use reverse mode, or torch.matmul"
 # A `compute` that stands for whatever torch.matmul would do at the moment.
 AS_TORCH = "as_torch"
 
@@ -56,6 +59,9 @@ def allows_tf32() -> bool:
 
 
 def _kernel(a: Any, b: Any, c: Any, bias: Any, a_scale: Any, b_scale: Any, *rest: Any) -> Any:
+    # An exported or traced graph calls the bare operator, whose tangents would be zero.
+    if torch.autograd.forward_ad._current_level >= 0:
+        raise OperandError(_NO_FORWARD_MODE)
     alpha, beta, out_dtype, activation = rest[:4]
     settings = Settings(*rest[4:])
     compute = settings.compute
@@ -77,6 +83,10 @@ def _kernel(a: Any, b: Any, c: Any, bias: Any, a_scale: Any, b_scale: Any, *rest
 
 
 def _shapes(a: Any, b: Any, *rest: Any) -> Any:
+    if any(each is not None and each.device != a.device for each in (b, *rest[:4])):
+        raise OperandError(
+            f"a is on {a.device}, but another argument is not: move them to one device"
+        )
     torch._check(a.shape[-1] == b.shape[-2], lambda: f"a has shape {a.shape}, and b {b.shape}")
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     return a.new_empty((*batch, a.shape[-2], b.shape[-1]), dtype=rest[6])
@@ -103,17 +113,21 @@ def _gradients(ctx: Any, gradient: Any) -> tuple[Any, ...]:
     alpha, beta = (each.conjugate() if isinstance(each, complex) else each for each in ctx.scalars)
     a_shape, b_shape, c_shape, bias_shape = ctx.shapes
 
+    # A float32 gradient may be out of float16's range. TF32 has the same bits, and the range.
+    widens = ctx.dtype is torch.float16 and gradient.dtype is torch.float32
+    dtype = gradient.dtype if widens else ctx.dtype
+    settings = ctx.settings._replace(compute="tf32", backend=None) if widens else ctx.settings
+
     def product(left: Any, right: Any, shape: Any, by_columns: bool) -> Any:
         """Laid out as its input is, so that autograd need not copy it."""
+        left, right = left.to(dtype), right.to(dtype)
         if by_columns:
             left, right = right.mT, left.mT
-        result = apply(
-            left, right, None, None, None, None, alpha, 0, ctx.dtype, None, *ctx.settings
-        )
-        return (result.mT if by_columns else result).sum_to_size(shape)
+        result = apply(left, right, None, None, None, None, alpha, 0, dtype, None, *settings)
+        return (result.mT if by_columns else result).sum_to_size(shape).to(ctx.dtype)
 
     results: list[Any] = [None] * (10 + len(Settings._fields))
-    narrow = gradient.to(ctx.dtype) if needs[0] or needs[1] else None
+    narrow = gradient.to(dtype) if needs[0] or needs[1] else None
     if needs[0]:
         results[0] = product(narrow, b.mH, a_shape, ctx.by_columns[0])
     if needs[1] and narrow is not None:
@@ -148,6 +162,11 @@ def _batched(info: Any, in_dims: tuple[int | None, ...], *inputs: Any) -> tuple[
     return apply(*matrices, *tensors[2:], *rest), 0
 
 
+def _operations(a_shape: Any, *_: Any, out_shape: Any, **__: Any) -> Any:
+    return 2 * math.prod(out_shape) * a_shape[-1]
+
+
+register_flop_formula(torch.ops.gemm_core.gemm)(_operations)
 torch.library.impl(_NAME, ("cpu", "cuda"))(_kernel)
 torch.library.register_fake(_NAME, _shapes)
 torch.library.register_autograd(_NAME, _gradients, setup_context=_remember)
@@ -168,9 +187,6 @@ class _Transformable(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         raise OperandError(_NO_FORWARD_MODE)
-
-
-_NO_FORWARD_MODE = "gemm has no forward-mode gradients: use reverse mode, or torch.matmul"
 
 
 def apply(*inputs: Any) -> Any:

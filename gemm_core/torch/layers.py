@@ -27,8 +27,8 @@ _WORTHWHILE_LOSS = 100
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Any:
     """Stands in for `torch.nn.functional.linear`, with autocast and PyTorch's TF32 setting."""
-    for name, value in (("input", input), ("weight", weight)):
-        if not isinstance(value, torch.Tensor):
+    for name, value in (("input", input), ("weight", weight), ("bias", bias)):
+        if not isinstance(value, torch.Tensor) and (name != "bias" or value is not None):
             raise OperandError(f"{name} is a {type(value).__name__}: give a tensor")
     per_column = bias is None or (weight.dim() == 2 and bias.shape == weight.shape[:1])
     arguments = (
@@ -43,7 +43,9 @@ class AcceleratedLinear(torch.nn.Linear):  # type: ignore[misc]
     fewest_rows: int
 
     def forward(self, input: Any) -> Any:
-        plain = input.is_cuda and input.layout is torch.strided and not input.is_nested
+        # Under torch.fx the input is a proxy, and the trace keeps PyTorch's own linear.
+        on_gpu = isinstance(input, torch.Tensor) and input.is_cuda
+        plain = on_gpu and input.layout is torch.strided and not input.is_nested
         if plain and input.numel() >= self.fewest_rows * self.in_features:
             return linear(input, self.weight, self.bias)
         return super().forward(input)
@@ -91,6 +93,8 @@ def accelerate(
         raise OperandError(f"model is a {type(model).__name__}: give a torch.nn.Module")
     if type(tokens) is not int or tokens < 1:
         raise OperandError(f"tokens is {tokens!r}: give a whole number, 1 or more")
+    if env is not None and not isinstance(env, Environment):
+        raise OperandError(f"env is {env!r}: give Environment.describe(...)")
     try:
         chosen = None if dtype is None else dtype_name(dtype)
     except ValueError as problem:

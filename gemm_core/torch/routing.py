@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gemm_core.arrays.host import array_from_list
 from gemm_core.arrays.pytorch import TYPES
 from gemm_core.calls.lowering import Wishes
 from gemm_core.calls.operands import Arguments
@@ -14,6 +15,7 @@ from gemm_core.calls.scalars import number
 from gemm_core.dtypes import default_out_dtype, dtype_name
 from gemm_core.errors import OperandError
 from gemm_core.spec import parse_op
+from gemm_core.steps import Buffer
 from gemm_core.torch.custom_op import Settings, apply
 
 _AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
@@ -21,6 +23,12 @@ _AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 
 def settings_of(wishes: Wishes, *options: Any) -> Settings:
     backend, device, remedies, strict, ignore, tune = options
+    codes = (ignore,) if isinstance(ignore, str) else ignore
+    if not isinstance(codes, (list, tuple, set, frozenset)):
+        raise OperandError(f'ignore is {ignore!r}: give codes or bug ids, as ["K51"]')
+    for word in (wishes.compute, wishes.activation, backend, *codes):
+        if word is not None and not isinstance(word, str):
+            raise OperandError(f"compute, activation, backend and ignore take names, not {word!r}")
     return Settings(
         wishes.compute,
         None if wishes.algo is None else str(wishes.algo),
@@ -28,7 +36,7 @@ def settings_of(wishes: Wishes, *options: Any) -> Settings:
         None if device is None else str(device),
         bool(remedies),
         bool(strict),
-        ignore if isinstance(ignore, str) else ",".join(ignore),
+        ",".join(codes),
         bool(tune),
     )
 
@@ -42,14 +50,19 @@ def _oriented(name: str, matrix: Any, op: str) -> Any:
     return matrix if op == "N" else matrix.mT
 
 
-def _tensor(name: str, value: Any, like: Any, dtype: Any) -> Any:
+def _tensor(buffer: Buffer, value: Any, like: Any, dtype: Any) -> Any:
+    name = buffer.name.lower()
+    if isinstance(value, torch.Tensor) and value.layout is not torch.strided:
+        raise OperandError(f"{name} is a sparse tensor: give a dense one")
     if value is None or isinstance(value, torch.Tensor):
         return value
-    if isinstance(value, (int, float, complex, list, tuple)):
-        return torch.tensor(value, dtype=dtype, device=like.device)
-    raise OperandError(
-        f"{name} is a {type(value).__name__}, which PyTorch cannot follow: make it a tensor"
-    )
+    if not isinstance(value, (int, float, complex, list, tuple)):
+        raise OperandError(
+            f"{name} is a {type(value).__name__}, which PyTorch cannot follow: make it a tensor"
+        )
+    if not torch.compiler.is_compiling():
+        array_from_list(value, buffer, dtype_name(dtype))  # Refuses what the type cannot hold.
+    return torch.tensor(value, dtype=dtype, device=like.device)
 
 
 def through_operator(arguments: Arguments, wishes: Wishes, settings: Settings) -> Any:
@@ -67,7 +80,7 @@ def through_operator(arguments: Arguments, wishes: Wishes, settings: Settings) -
     like = next(
         each for each in (a, b, c, bias, a_scale, b_scale, out) if isinstance(each, torch.Tensor)
     )
-    a, b = _tensor("a", a, like, like.dtype), _tensor("b", b, like, like.dtype)
+    a, b = _tensor(Buffer.A, a, like, like.dtype), _tensor(Buffer.B, b, like, like.dtype)
 
     kind = like.device.type
     autocast = out is None and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
@@ -91,14 +104,20 @@ def through_operator(arguments: Arguments, wishes: Wishes, settings: Settings) -
             out_dtype = TYPES[default_out_dtype(dtype_name(a.dtype), scaled)]
     except ValueError as problem:
         raise OperandError(str(problem)) from None
-    c, bias = _tensor("c", c, like, out_dtype), _tensor("bias", bias, like, out_dtype)
+    c, bias = _tensor(Buffer.C, c, like, out_dtype), _tensor(Buffer.BIAS, bias, like, out_dtype)
     if autocast:
         c, bias = (
             each.to(out_dtype) if each is not None and each.dtype in _AUTOCAST else each
             for each in (c, bias)
         )
-    a_scale = _tensor("a_scale", a_scale, like, torch.float32)
-    b_scale = _tensor("b_scale", b_scale, like, torch.float32)
+    # Numbers become part of alpha, as in a plain call. Only int8's types depend on being scaled.
+    if a.dtype is not torch.int8:
+        if isinstance(a_scale, (int, float)):
+            alpha, a_scale = alpha * a_scale, None
+        if isinstance(b_scale, (int, float)):
+            alpha, b_scale = alpha * b_scale, None
+    a_scale = _tensor(Buffer.A_SCALE, a_scale, like, torch.float32)
+    b_scale = _tensor(Buffer.B_SCALE, b_scale, like, torch.float32)
 
     # The operator takes matrices, so a vector's missing axis is put in, and later taken out.
     if c is not None and b.dim() == 1 and c.dim():
@@ -106,10 +125,9 @@ def through_operator(arguments: Arguments, wishes: Wishes, settings: Settings) -
     if c is not None and a.dim() == 1 and c.dim():
         c = c.unsqueeze(-2)
     # An activation is fused only where no gradient can be wanted.
+    differentiable = torch.is_grad_enabled() and out_dtype.is_floating_point
     fused = (
-        None
-        if torch.is_grad_enabled() and wishes.activation in ("relu", "gelu_tanh")
-        else wishes.activation
+        None if differentiable and wishes.activation in ("relu", "gelu_tanh") else wishes.activation
     )
     result = apply(
         _oriented("a", a, ops[0]), _oriented("b", b, ops[1]), c, bias, a_scale, b_scale,
