@@ -13,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 CALLS = 17496
+# Read here, since the first use of sysconfig is not safe on several threads.
+LIBPYTHON = Path(sysconfig.get_config_var("LIBDIR")) / sysconfig.get_config_var("INSTSONAME")
 
 
 def passes(letter, testers, device, shim):
@@ -25,10 +27,9 @@ def passes(letter, testers, device, shim):
         (testers / f"{letter}blat3.in").read_text(),
         flags=re.MULTILINE,
     )
-    library = Path(sysconfig.get_config_var("LIBDIR")) / sysconfig.get_config_var("INSTSONAME")
     variables = {
         "LD_PRELOAD": str(shim),
-        "SHIM_LIBPYTHON": str(library) if library.exists() else library.name,
+        "SHIM_LIBPYTHON": str(LIBPYTHON) if LIBPYTHON.exists() else LIBPYTHON.name,
         "SHIM_DEVICE": device,
         "PYTHONPATH": os.pathsep.join(str(Path(each).absolute()) for each in sys.path),
         "PYTHONHOME": sys.base_prefix,
