@@ -11,6 +11,8 @@ from gemm_core.findings import PlanSummary, Report, Verdict
 from gemm_core.planner import Decision, was_asked_for
 
 _log = logging.getLogger("gemm_core")
+# `gemm` goes through a wrapper of torch._dynamo's once that is loaded.
+_NOT_THE_CALLER = ("gemm_core.", "torch._dynamo.")
 warned_codes: set[str] = set()
 
 
@@ -49,6 +51,6 @@ def enforce(decision: Decision) -> Decision:
 def _caller_depth() -> int:
     frame: FrameType | None = sys._getframe(1)
     depth = 1
-    while frame and frame.f_globals.get("__name__", "").startswith("gemm_core."):
+    while frame and frame.f_globals.get("__name__", "").startswith(_NOT_THE_CALLER):
         frame, depth = frame.f_back, depth + 1
     return depth
