@@ -4,7 +4,7 @@ import re
 
 from gemm_core.backends.cublas.signatures import COMPUTE_TYPES
 from gemm_core.dtypes import DTYPES, dtype_name
-from gemm_core.spec import GemmSpec, swap_operands
+from gemm_core.spec import GemmSpec, in_layout
 
 # The letter in cublasSgemm and its relatives.
 LETTERS = {"H": "float16", "S": "float32", "D": "float64", "C": "complex64", "Z": "complex128"}
@@ -31,7 +31,7 @@ def cuda_compute(name: str) -> str:
 
 def as_written(spec: GemmSpec) -> str:
     """The row-major product that a user of PyTorch or NumPy wrote to get this call."""
-    call = swap_operands(spec) if spec.layout == "col" else spec
+    call = in_layout(spec, "row")
     batch = f"{call.batch} x " if call.batch != 1 else ""
     a, b = (
         f"({batch}{matrix.lines} x {matrix.width})" + {"N": "", "T": ".T", "C": ".H"}[op]

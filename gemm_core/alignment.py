@@ -22,20 +22,18 @@ class Misalignment(NamedTuple):
 
 
 def misalignments(spec: GemmSpec) -> list[Misalignment]:
-    found = []
+    found, batched, alignment = [], spec.batch > 1, spec.alignment
     for matrix in spec.stored():
         size = matrix.itemsize
-        fields = [(matrix.width_name, matrix.width), (matrix.ld_name, matrix.ld)]
-        if spec.batch > 1:
-            fields.append((matrix.stride_name, matrix.stride))
-        for field, value in fields:
-            if value * size % ALIGNMENT:
-                aligned = gcd(value * size, ALIGNMENT)
-                found.append(Misalignment(matrix.name, field, value, ALIGNMENT // size, aligned))
-        if spec.alignment < ALIGNMENT:
-            found.append(
-                Misalignment(matrix.name, "alignment", spec.alignment, ALIGNMENT, spec.alignment)
-            )
+        if (matrix.width | matrix.ld | (batched and matrix.stride)) * size % ALIGNMENT:
+            fields = [(matrix.width_name, matrix.width), (matrix.ld_name, matrix.ld)]
+            found += [
+                Misalignment(matrix.name, field, value, ALIGNMENT // size, aligned)
+                for field, value in fields + [(matrix.stride_name, matrix.stride)] * batched
+                if (aligned := gcd(value * size, ALIGNMENT)) < ALIGNMENT
+            ]
+        if alignment < ALIGNMENT:
+            found.append(Misalignment(matrix.name, "alignment", alignment, ALIGNMENT, alignment))
     return found
 
 

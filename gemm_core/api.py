@@ -6,10 +6,11 @@ from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
+from gemm_core.arrays.adapter import Key
 from gemm_core.arrays.lookup import GLANCES
 from gemm_core.caches import Cache
 from gemm_core.calls.dispatch import decision_for, request_for
-from gemm_core.calls.eager import SHORTCUTS, prepare, run
+from gemm_core.calls.eager import SHORTCUTS, new_shortcut, prepare, run
 from gemm_core.calls.lowering import Wishes
 from gemm_core.calls.operands import Arguments, read_call
 from gemm_core.calls.shortcuts import with_vectors
@@ -67,7 +68,7 @@ def gemm(
     seen = glance(a, b, out) if glance and c is None and stream is None else None
     if glance and seen and (bias is not None or a_scale is not None or b_scale is not None):
         seen = with_vectors(seen, glance, a, bias, a_scale, b_scale)
-    key: object = None
+    key: Key | None = None
     if seen and (beta is None or type(beta) in (int, float)):
         key = seen[0]
         if not (
@@ -77,14 +78,17 @@ def gemm(
             and not ignore
         ):
             ignore = tuple(ignore) if type(ignore) is list else ignore
-            key = (
-                key, not beta, trans_a, trans_b, out_dtype, compute, activation, algo,
+            kind: Any = (
+                key[0], not beta, trans_a, trans_b, out_dtype, compute, activation, algo,
                 backend, device, remedies, strict, ignore, tune,
             )  # fmt: skip
+            key = kind, key[1]
         try:
             shortcut = SHORTCUTS.get(key)
         except TypeError:  # Something is not hashable.
             shortcut = key = None
+        else:
+            shortcut = shortcut or new_shortcut(key, seen, alpha)
         if shortcut and (result := shortcut(seen, a, out, alpha, beta)) is not None:
             return result
 
@@ -105,7 +109,9 @@ def _hidden_from(torch: Any) -> Any:
     return torch.compiler.disable(_untraced)
 
 
-def _untraced(arguments: Arguments, wishes: Wishes, choices: tuple[Any, ...], key: object) -> Any:
+def _untraced(
+    arguments: Arguments, wishes: Wishes, choices: tuple[Any, ...], key: Key | None
+) -> Any:
     options, dask = parse_options(*choices), _modules.get("dask.array")
     if dask and any(isinstance(each, dask.Array) for each in arguments):
         from gemm_core.calls.lazy import lazy_gemm

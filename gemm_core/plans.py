@@ -90,7 +90,7 @@ class Plan:
             return result
         job = self._job(Arguments(a, b, out, bias, a_scale, b_scale, c, alpha, beta, stream))
         result = launch(job)
-        if seen and (shortcut := make_shortcut(job)):
+        if seen and (shortcut := make_shortcut(job.routine, job.geometry, job.call.lead.adapter)):
             self._shortcuts.keep(seen[0], shortcut)
         return result
 
@@ -160,7 +160,7 @@ class Plan:
                 routine = self._routines.keep(
                     (geometry, on_host), Routine(framing, decision, gpu, on_host)
                 )
-        return Job(routine, call, geometry, gpu)
+        return Job(routine, call, geometry)
 
 
 class ArrayPlan(Plan):

@@ -1,6 +1,5 @@
 """GemmSpec: everything about one GEMM except its addresses and scalars."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -22,6 +21,15 @@ _OPS = {
     **dict.fromkeys(("c", "2", "cublas_op_c"), "C"),
 }
 _COMPUTE_ALIASES = {"float16": "fp16", "float32": "fp32", "float64": "fp64"}
+_DERIVED = (
+    "b_dtype", "out_dtype", "compute", "lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c",
+)  # fmt: skip
+# A matrix's name, and the fields of its type, transpose, rows, columns, ld and stride.
+_Names = tuple[str, str, str | None, str, str, str, str]
+_A: _Names = ("a", "dtype", "trans_a", "m", "k", "lda", "stride_a")
+_B: _Names = ("b", "b_dtype", "trans_b", "k", "n", "ldb", "stride_b")
+_OUT: _Names = ("out", "out_dtype", None, "m", "n", "ldc", "stride_c")
+_assign = object.__setattr__
 
 
 def parse_op(value: object) -> str:
@@ -78,6 +86,7 @@ class Stored(NamedTuple):
 
     name: str
     dtype: str
+    itemsize: int
     lines: int
     width: int
     width_name: str
@@ -85,10 +94,6 @@ class Stored(NamedTuple):
     ld_name: str
     stride: int
     stride_name: str
-
-    @property
-    def itemsize(self) -> int:
-        return DTYPES[self.dtype].size
 
     def span(self, batch: int) -> int:
         """Elements from the first to the last one used."""
@@ -154,7 +159,7 @@ class GemmSpec(BaseModel):
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
-        _fill_defaults(self)
+        _fill_defaults(self.__dict__)  # The model is frozen, but nobody has seen it yet.
         self._check_storage()
         return self
 
@@ -182,30 +187,21 @@ class GemmSpec(BaseModel):
         # The rules ask again and again about one spec, and hashing it costs as much as this.
         spec, matrices = _last_stored
         if spec is not self or matrices is None:
-            a, b, c = _extents_a(self), _extents_b(self), _extents_c(self)
-            matrices = (
-                Stored("a", self.dtype, *a, self.lda, "lda", self.stride_a, "stride_a"),
-                Stored("b", self.b_dtype, *b, self.ldb, "ldb", self.stride_b, "stride_b"),
-                Stored("out", self.out_dtype, *c, self.ldc, "ldc", self.stride_c, "stride_c"),
-            )
+            fields = self.__dict__
+            matrices = _stored(fields, _A), _stored(fields, _B), _stored(fields, _OUT)
             _last_stored = self, matrices
         return matrices
 
     def replace(self, **changes: Any) -> "GemmSpec":
         """A validated copy with `changes`. Fields that had their default are derived again."""
-        kept = {
-            name: value
-            for name, value in self.__dict__.items()
-            if name not in _DEFAULTS or value != _DEFAULTS[name](self)
-        }
-        return GemmSpec(**kept | changes)
+        return GemmSpec(**_chosen(self.__dict__) | changes)
 
     def __str__(self) -> str:
         words = [f"{self.m} x {self.n} x {self.k}", self.dtype, self.trans_a + self.trans_b]
+        chosen = _chosen(self.__dict__)
         for name, field in GemmSpec.model_fields.items():
-            value = self.__dict__[name]
-            default = _DEFAULTS[name](self) if name in _DEFAULTS else field.default
-            if not (field.is_required() or name.startswith("trans_") or value == default):
+            value = chosen.get(name, field.default)
+            if not (field.is_required() or name.startswith("trans_") or value == field.default):
                 words.append(name if value is True else f"{name}={value}")
         return " ".join(words)
 
@@ -213,32 +209,50 @@ class GemmSpec(BaseModel):
 _last_stored: tuple[GemmSpec | None, tuple[Stored, Stored, Stored] | None] = None, None
 
 
-def _extents_a(spec: GemmSpec) -> tuple[int, int, str]:
-    along_k = (spec.layout == "row") == (spec.trans_a == "N")
-    return (spec.m, spec.k, "k") if along_k else (spec.k, spec.m, "m")
+def _stored(fields: dict[str, Any], names: _Names) -> Stored:
+    name, dtype, op, rows, columns, ld, stride = names
+    if (fields["layout"] == "row") != (op is None or fields[op] == "N"):
+        rows, columns = columns, rows
+    dtype = fields[dtype]
+    return Stored(
+        name, dtype, DTYPES[dtype].size, fields[rows], fields[columns], columns,
+        fields[ld], ld, fields[stride], stride,
+    )  # fmt: skip
 
 
-def _extents_b(spec: GemmSpec) -> tuple[int, int, str]:
-    along_n = (spec.layout == "row") == (spec.trans_b == "N")
-    return (spec.k, spec.n, "n") if along_n else (spec.n, spec.k, "k")
+def _fill_defaults(fields: dict[str, Any]) -> None:
+    """Derive each field that is None from those before it."""
+    if fields["b_dtype"] is None:
+        fields["b_dtype"] = fields["dtype"]
+    if fields["out_dtype"] is None:
+        fields["out_dtype"] = default_out_dtype(fields["dtype"], fields["scaling"] is not None)
+    if fields["compute"] is None:
+        fields["compute"] = default_compute(fields["dtype"], fields["out_dtype"])
+    by_rows, single = fields["layout"] == "row", fields["batch"] <= 1
+    for _, dtype, op, lines, width, ld, stride in (_A, _B, _OUT):
+        if op and fields[op] == "C" and DTYPES[fields[dtype]].kind != "complex":
+            fields[op] = "T"
+        if by_rows != (op is None or fields[op] == "N"):
+            lines, width = width, lines
+        if fields[ld] is None:
+            fields[ld] = fields[width] or 1
+        if single or fields[stride] is None:
+            fields[stride] = fields[lines] * fields[ld]
 
 
-def _extents_c(spec: GemmSpec) -> tuple[int, int, str]:
-    return (spec.m, spec.n, "n") if spec.layout == "row" else (spec.n, spec.m, "m")
+def _chosen(fields: dict[str, Any]) -> dict[str, Any]:
+    """Without the fields that would be derived as they are."""
 
+    def derived(name: str) -> Any:
+        trial = fields | {name: None}
+        _fill_defaults(trial)
+        return trial[name]
 
-# In order: each default may use those above it.
-_DEFAULTS: dict[str, Callable[[GemmSpec], object]] = {
-    "b_dtype": lambda spec: spec.dtype,
-    "out_dtype": lambda spec: default_out_dtype(spec.dtype, spec.scaling is not None),
-    "compute": lambda spec: default_compute(spec.dtype, spec.out_dtype),
-    "lda": lambda spec: _extents_a(spec)[1] or 1,
-    "ldb": lambda spec: _extents_b(spec)[1] or 1,
-    "ldc": lambda spec: _extents_c(spec)[1] or 1,
-    "stride_a": lambda spec: _extents_a(spec)[0] * spec.lda,
-    "stride_b": lambda spec: _extents_b(spec)[0] * spec.ldb,
-    "stride_c": lambda spec: _extents_c(spec)[0] * spec.ldc,
-}
+    return {
+        name: value
+        for name, value in fields.items()
+        if name not in _DERIVED or value != derived(name)
+    }
 
 
 def _matrices_overlap(out: Stored, batch: int) -> bool:
@@ -257,38 +271,31 @@ def _matrices_overlap(out: Stored, batch: int) -> bool:
     return bool((np.minimum(offsets, out.ld - offsets) < out.width).any())
 
 
-def _fill_defaults(spec: GemmSpec) -> None:
-    fields = spec.__dict__  # The model is frozen, but nobody has seen it yet.
-    if spec.batch <= 1:
-        fields.update(stride_a=None, stride_b=None, stride_c=None)
-    for name, default in _DEFAULTS.items():
-        if fields[name] is None:
-            fields[name] = default(spec)
-    for op, dtype in (("trans_a", spec.dtype), ("trans_b", spec.b_dtype)):
-        if fields[op] == "C" and DTYPES[dtype].kind != "complex":
-            fields[op] = "T"
-
-
 def derive(spec: GemmSpec, **changes: Any) -> GemmSpec:
     """A copy for the planner, whose values need no validation. A None is derived again.
 
     Unlike `replace` it keeps all other fields as they are, and it is much faster.
     """
-    copy = spec.__copy__()
-    copy.__dict__.update(changes)
-    _fill_defaults(copy)
+    fields = spec.__dict__ | changes
+    _fill_defaults(fields)
+    # What `model_copy` does, in a fraction of its time: every first call comes here.
+    copy = object.__new__(GemmSpec)
+    _assign(copy, "__dict__", fields)
+    _assign(copy, "__pydantic_fields_set__", spec.__pydantic_fields_set__)
+    _assign(copy, "__pydantic_extra__", None)
+    _assign(copy, "__pydantic_private__", None)
     return copy
 
 
-def swap_operands(spec: GemmSpec) -> GemmSpec:
-    """The same memory read in the other layout: out^T = b^T @ a^T."""
-    copy = spec.__copy__()
-    copy.__dict__.update(
-        layout="col" if spec.layout == "row" else "row",
+def in_layout(spec: GemmSpec, layout: str) -> GemmSpec:
+    """The same memory, read in `layout`. If that is the other one, out^T = b^T @ a^T."""
+    if spec.layout == layout:
+        return spec
+    return derive(
+        spec, layout=layout,
         m=spec.n, dtype=spec.b_dtype, trans_a=spec.trans_b, lda=spec.ldb, stride_a=spec.stride_b,
         n=spec.m, b_dtype=spec.dtype, trans_b=spec.trans_a, ldb=spec.lda, stride_b=spec.stride_a,
     )  # fmt: skip
-    return copy
 
 
 def has_product(spec: GemmSpec) -> bool:

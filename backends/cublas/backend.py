@@ -1,12 +1,11 @@
 """What the cuBLAS backends share."""
 
-import ctypes
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gemm_core.backends.cublas import limits
 from gemm_core.backends.cublas.handles import session_for
-from gemm_core.backends.cublas.library import convert, failure
+from gemm_core.backends.cublas.library import as_pointer, convert, failure
 from gemm_core.backends.cublas.scalars import scalar_pointers, scale_dtype
 from gemm_core.backends.cublas.signatures import (
     DEFAULT_MATH,
@@ -22,10 +21,9 @@ from gemm_core.environment import Environment
 from gemm_core.findings import Finding, error, warning
 from gemm_core.products import undefined_product
 from gemm_core.protocols import Launcher, Scalar
-from gemm_core.spec import GemmSpec, has_epilogue, has_product, swap_operands
+from gemm_core.sizeless import sizeless
+from gemm_core.spec import GemmSpec, has_epilogue, has_product, in_layout
 from gemm_core.versions import Version, dotted
-
-as_pointer = ctypes.c_void_p.from_param
 
 
 @dataclass(frozen=True)
@@ -33,20 +31,20 @@ class CublasBackend:
     name: str
     priority: int
 
-    def shared_objections(self, spec: GemmSpec, env: Environment) -> Iterator[Finding]:
-        if not env.has_gpu:
-            yield error(
-                "no-gpu", "it needs a GPU", "Use the numpy backend, or see `gemm-doctor env`."
-            )
-        elif env.cublas_problem:
-            yield error("library-missing", "it needs cuBLAS", "See `gemm-doctor env`.")
-        if fault := undefined_product(spec):
-            yield fault
-            return
-        if spec.compute == "fp32_split":
-            yield error("dtype-unsupported", "fp32_split is a remedy of ours", "Leave remedies on.")
-        yield from limits.type_refusals(spec, env)
-        yield from limits.layout_refusals(spec, env)
+
+@sizeless
+def type_objections(spec: GemmSpec, env: Environment) -> Iterator[Finding]:
+    """What every cuBLAS backend has against this machine and these types."""
+    if not env.has_gpu:
+        yield error("no-gpu", "it needs a GPU", "Use the numpy backend, or see `gemm-doctor env`.")
+    elif env.cublas_problem:
+        yield error("library-missing", "it needs cuBLAS", "See `gemm-doctor env`.")
+    if fault := undefined_product(spec):
+        yield fault
+        return
+    if spec.compute == "fp32_split":
+        yield error("dtype-unsupported", "fp32_split is a remedy of ours", "Leave remedies on.")
+    yield from limits.type_refusals(spec, env)
 
 
 def needing(workspace_bytes: int, launch: Launcher) -> Launcher:
@@ -87,7 +85,8 @@ class ClassicBackend(CublasBackend):
         return "_64" if self.name.endswith("_64") else ""
 
     def objections(self, spec: GemmSpec, env: Environment) -> Iterator[Finding]:
-        yield from self.shared_objections(spec, env)
+        yield from type_objections(spec, env)
+        yield from limits.layout_refusals(spec)
         if spec.dtype in FP8:
             yield error("dtype-unsupported", "it has no fp8", "Use the lt backend.")
         else:
@@ -112,8 +111,7 @@ class ClassicBackend(CublasBackend):
         session, routine = session_for(env), f"{self.routine(spec)}{self._suffix}"
         session.own_handle()
         # cuBLAS is column-major, and a row-major out is the column-major b^T @ a^T.
-        swapped = spec.layout == "row"
-        call = swap_operands(spec) if swapped else spec
+        swapped, call = spec.layout == "row", in_layout(spec, "col")
         values = {
             "transa": OPERATIONS[call.trans_a], "transb": OPERATIONS[call.trans_b],
             "m": call.m, "n": call.n, "k": call.k, "batchCount": call.batch,

@@ -5,7 +5,7 @@ import threading
 from typing import Any
 
 from gemm_core import registry
-from gemm_core.backends.cublas.library import Library, load
+from gemm_core.backends.cublas.library import Library, as_pointer, load
 from gemm_core.environment import Environment
 from gemm_core.protocols import Gpu
 from gemm_core.spec import GemmSpec
@@ -18,7 +18,7 @@ class Handle:
 
     def __init__(self, pointer: int) -> None:
         self.pointer = pointer
-        self.argument = ctypes.c_void_p.from_param(pointer)
+        self.argument = as_pointer(pointer)
         self.binding: tuple[int, int, int] | None = None
         self.math: int | None = None
 
@@ -63,9 +63,9 @@ class Session:
 
     def lt_handle(self) -> int:
         """It has no state, so all threads share it."""
-        with _lock:
-            if self._lt is None:
-                self._lt = self._create("cublasLtCreate")
+        if self._lt is None:
+            with _lock:
+                self._lt = self._lt or self._create("cublasLtCreate")
         return self._lt
 
     def own_handle(self) -> Handle:
@@ -99,7 +99,7 @@ _sessions: dict[tuple[str | None, Gpu], Session] = {}
 
 def session_for(env: Environment) -> Session:
     key = env.cublas_path, registry.gpus().device(env.device)
-    with _lock:
-        if key not in _sessions:
-            _sessions[key] = Session(load(env.cublas_path or ""), key[1], env)
-        return _sessions[key]
+    if key not in _sessions:
+        with _lock:
+            _sessions.setdefault(key, Session(load(env.cublas_path or ""), key[1], env))
+    return _sessions[key]

@@ -14,6 +14,7 @@ from gemm_core.spec import GemmSpec
 from gemm_core.toolkits import first_toolkit_without
 from gemm_core.versions import Version, dotted
 
+as_pointer = ctypes.c_void_p.from_param
 NONE_FOUND = "no cuBLAS was found"
 _HINTS = {
     "CUBLAS_STATUS_NOT_INITIALIZED": "The GPU may be full, or an earlier kernel may have crashed.",
@@ -59,6 +60,11 @@ class Library:
         if needed := {"cublasGetProperty", "cublasCreate_v2"}.intersection(self.missing_symbols):
             raise LibraryError(f"{path} is not cuBLAS: it lacks {' and '.join(sorted(needed))}")
         self._typed: dict[str, Any] = {}
+        self._untyped = {
+            name: getattr(self._owner(name), name)
+            for name in SIGNATURES
+            if name not in self.missing_symbols
+        }
         mapped = search.mapped_files()
         self.path = self._file_of("cublasCreate_v2", mapped) or path
         self.lt_path = self._file_of("cublasLtMatmul", mapped)
@@ -85,7 +91,7 @@ class Library:
 
     def untyped(self, name: str) -> Any:
         """The bare function, for arguments that `convert` has prepared: three times as fast."""
-        return getattr(self._owner(name), name)
+        return self._untyped[name]
 
     def call(self, name: str, *arguments: Any, spec: GemmSpec | None = None) -> None:
         function = self._typed.get(name)

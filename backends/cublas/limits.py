@@ -1,18 +1,21 @@
 """What cuBLAS refuses. The backends' objections and the doctor's rules both come from here."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 from gemm_core.alignment import misalignments
 from gemm_core.dtypes import FP8, INT32_MAX
 from gemm_core.environment import Environment
 from gemm_core.findings import Finding, error
-from gemm_core.spec import GemmSpec, has_product, swap_operands
+from gemm_core.spec import GemmSpec, has_product, in_layout
 from gemm_core.steps import round_up
 from gemm_core.versions import Version, dotted
 
 # The _64 calls exist from CUDA 12.0. As Paddle does, we choose them unasked only from 12.3.
 FIRST_64, FIRST_TRUSTED_64 = (12, 0, 1), (12, 3, 2)
+SIZES = ("m", "n", "k", "lda", "ldb", "ldc", "batch")
+_sizes = itemgetter(*SIZES)
 
 
 class Floor(NamedTuple):
@@ -65,10 +68,12 @@ def type_refusals(spec: GemmSpec, env: Environment) -> Iterator[Finding]:
         )
 
 
-def oversized(spec: GemmSpec, largest: int = INT32_MAX) -> list[str]:
-    """The sizes that are larger, as "m = 2147483656"."""
-    sizes = ("m", "n", "k", "lda", "ldb", "ldc", "batch")
-    return [f"{name} = {value}" for name in sizes if (value := getattr(spec, name)) > largest]
+def oversized(spec: GemmSpec) -> list[str]:
+    """The sizes that are past int32, as "m = 2147483656"."""
+    sizes = _sizes(spec.__dict__)
+    if max(sizes) <= INT32_MAX:
+        return []
+    return [f"{name} = {size}" for name, size in zip(SIZES, sizes, strict=True) if size > INT32_MAX]
 
 
 def runs_along_k(spec: GemmSpec) -> bool:
@@ -96,7 +101,7 @@ def _refused_multiple(spec: GemmSpec, field: str, value: int, multiple: int) -> 
     )
 
 
-def layout_refusals(spec: GemmSpec, env: Environment) -> Iterator[Finding]:
+def layout_refusals(spec: GemmSpec) -> Iterator[Finding]:
     """The transposes and alignments that cuBLAS refuses, for the 8-bit types."""
     if not has_product(spec):
         return
@@ -112,7 +117,7 @@ def layout_refusals(spec: GemmSpec, env: Environment) -> Iterator[Finding]:
 
 
 def _int8_refusals(spec: GemmSpec) -> Iterator[Finding]:
-    call = spec if spec.layout == "col" else swap_operands(spec)
+    call = in_layout(spec, "col")
     # cuBLAS turns a packed result of one row into a product with its A as the vector.
     is_vector = call.m == call.ldc == 1 and call.n > 1 and call.batch == 1
     vector_ld = ("lda" if spec is call else "ldb") if is_vector and call.trans_a == "N" else None

@@ -6,9 +6,10 @@ from ctypes import byref, c_size_t, c_void_p
 from functools import lru_cache
 
 from gemm_core.alignment import misalignments
-from gemm_core.backends.cublas.backend import CublasBackend, as_pointer, lacks, needing
+from gemm_core.backends.cublas.backend import CublasBackend, lacks, needing, type_objections
 from gemm_core.backends.cublas.handles import Session, session_for
-from gemm_core.backends.cublas.library import failure
+from gemm_core.backends.cublas.library import as_pointer, failure
+from gemm_core.backends.cublas.limits import layout_refusals
 from gemm_core.backends.cublas.lt_descriptors import (
     A_SCALE_POINTER,
     B_SCALE_POINTER,
@@ -22,7 +23,8 @@ from gemm_core.dtypes import FP8, HALVES, INT32_MAX
 from gemm_core.environment import Environment
 from gemm_core.findings import Finding, error
 from gemm_core.protocols import Launcher, Scalar
-from gemm_core.spec import GemmSpec, derive, has_product, swap_operands
+from gemm_core.sizeless import sizeless
+from gemm_core.spec import GemmSpec, derive, has_epilogue, has_product
 from gemm_core.steps import round_up
 
 _FIRST_VERSION = (11, 11, 3)
@@ -38,87 +40,83 @@ _SMALLEST_ROUNDED = 32
 _SHORT_PRODUCTS = 2**32
 
 
-def _column_major(spec: GemmSpec) -> GemmSpec:
-    return swap_operands(spec) if spec.layout == "row" else spec
-
-
 @lru_cache(maxsize=4096)
-def _heuristic(session: Session, call: GemmSpec, most: int) -> list[Algorithm]:
-    matmul = Matmul(session, call)
+def _heuristic(session: Session, spec: GemmSpec, most: int) -> list[Algorithm]:
+    matmul = Matmul(session, spec)
     return screened(
-        matmul.algorithms, matmul.other_splits, most, session.library, call, session.env
+        matmul.algorithms, matmul.other_splits, most, session.library, spec, session.env
     )
 
 
-def _default_algorithm(session: Session, call: GemmSpec) -> Algorithm:
+def _default_algorithm(session: Session, spec: GemmSpec) -> Algorithm:
     """Asking takes ten times as long as a short GEMM, so those share answers with their neighbours.
 
-    The size that changes from call to call is n (tokens, in a model). Where no matrix is
-    contiguous along it, rounding it up to 8 changes neither an alignment nor a number of tiles.
-    The answer for the exact size is as often worse as better, but a long GEMM is given it anyway,
-    so that it always runs as cuBLAS itself would run it.
+    The size that changes from call to call is out's number of lines (tokens, in a model). Where no
+    matrix is contiguous along it, rounding it up to 8 changes neither an alignment nor a number of
+    tiles. The answer for the exact size is as often worse as better, but a long GEMM is given it
+    anyway, so that it always runs as cuBLAS itself would run it.
     """
+    axis, lines, op = (
+        ("m", spec.m, spec.trans_a) if spec.layout == "row" else ("n", spec.n, spec.trans_b)
+    )
     if (
-        call.n > _SMALLEST_ROUNDED
-        and call.n % 8
-        and (call.trans_b, call.batch) == ("N", 1)
-        and call.dtype in HALVES
-        and call.m * call.n * call.k <= _SHORT_PRODUCTS
-        and not misalignments(call)
+        lines > _SMALLEST_ROUNDED
+        and lines % 8
+        and (op, spec.batch) == ("N", 1)
+        and spec.dtype in HALVES
+        and spec.m * spec.n * spec.k <= _SHORT_PRODUCTS
+        and not misalignments(spec)
     ):
-        call = derive(call, n=round_up(call.n, 8))
-    return _heuristic(session, call, 1)[0]
+        spec = derive(spec, **{axis: round_up(lines, 8)})
+    return _heuristic(session, spec, 1)[0]
+
+
+@sizeless
+def _type_objections(spec: GemmSpec, env: Environment) -> Iterator[Finding]:
+    yield from type_objections(spec, env)
+    yield from lacks("cublasLtMatmul", _FIRST_VERSION, env)
+    if spec.dtype not in _DTYPES:
+        message = f"it is used for real floating-point types, not {spec.dtype}"
+        yield error("dtype-unsupported", message, "Use the gemm_ex backend.")
+    if env.capability and env.capability < (7, 0):
+        message = f"it is used from compute capability 7.0, and this GPU has {env.cc}"
+        yield error("dtype-unsupported", message, "Use the gemm_ex backend.")
+    if spec.algo is not None:
+        yield error("bad-argument", "it takes no algo", "Use the gemm_ex backend.")
 
 
 class Lt(CublasBackend):
     def objections(self, spec: GemmSpec, env: Environment) -> Iterator[Finding]:
-        yield from self.shared_objections(spec, env)
-        yield from lacks("cublasLtMatmul", _FIRST_VERSION, env)
-        if spec.dtype not in _DTYPES:
-            message = f"it is used for real floating-point types, not {spec.dtype}"
-            yield error("dtype-unsupported", message, "Use the gemm_ex backend.")
-        if env.capability and env.capability < (7, 0):
-            message = f"it is used from compute capability 7.0, and this GPU has {env.cc}"
-            yield error("dtype-unsupported", message, "Use the gemm_ex backend.")
-        if spec.algo is not None:
-            yield error("bad-argument", "it takes no algo", "Use the gemm_ex backend.")
-        for name, largest in _LARGEST.items() if has_product(spec) else ():
-            if getattr(spec, name) > largest:
-                message = f"{name} = {getattr(spec, name)}, and it takes at most {largest}"
-                yield error("int32-overflow", message)
-        if reason := _unfusable(spec, env):
+        yield from _type_objections(spec, env)
+        yield from layout_refusals(spec)
+        fields = spec.__dict__
+        for name, largest in _LARGEST.items():
+            if fields[name] > largest and has_product(spec):
+                yield error(
+                    "int32-overflow", f"{name} = {fields[name]}, and it takes at most {largest}"
+                )
+        if has_epilogue(spec) and (reason := _unfusable(spec, env)):
             yield error("bad-argument", f"it cannot fuse {reason}")
 
     def variants(self, spec: GemmSpec, env: Environment) -> int:
         """Tuning chooses among the default, which is variant 0, and cuBLASLt's suggestions."""
-        return 1 + len(_heuristic(session_for(env), _column_major(spec), _VARIANTS))
+        return 1 + len(_heuristic(session_for(env), spec, _VARIANTS))
 
     def prepare(self, spec: GemmSpec, env: Environment, variant: int = 0) -> Launcher:
         session, swapped = session_for(env), spec.layout == "row"
-        call = _column_major(spec)
-        matmul = Matmul(session, call)
-        tuned = _heuristic(session, call, _VARIANTS)[variant - 1 : variant] if variant else []
-        algorithm = tuned[0] if tuned else _default_algorithm(session, call)
+        matmul = Matmul(session, spec)
+        tuned = _heuristic(session, spec, _VARIANTS)[variant - 1 : variant] if variant else []
+        algorithm = tuned[0] if tuned else _default_algorithm(session, spec)
 
-        function, scalars = (
-            session.library.untyped("cublasLtMatmul"),
-            scalar_pointers(scale_dtype(spec)),
-        )
+        function = session.library.untyped("cublasLtMatmul")
+        scalars = scalar_pointers(scale_dtype(spec))
         handle, algo = as_pointer(session.lt_handle()), byref(algorithm)
-        operation, a_layout, b_layout, out_layout = (
-            as_pointer(each.pointer) for each in (matmul.operation, matmul.a, matmul.b, matmul.out)
-        )
+        operation, out_layout = matmul.operation.argument, matmul.out.argument
+        a_layout, b_layout = matmul.a.argument, matmul.b.argument
         needed, workspace_for = algorithm.workspace_bytes, session.gpu.workspace
         workspace_size = c_size_t.from_param(needed)
 
-        def launch(
-            a: int,
-            b: int,
-            out: int,
-            alpha: Scalar,
-            beta: Scalar,
-            stream: int,
-        ) -> None:
+        def launch(a: int, b: int, out: int, alpha: Scalar, beta: Scalar, stream: int) -> None:
             if swapped:
                 a, b = b, a
             result = as_pointer(out)

@@ -1,4 +1,4 @@
-"""cuBLASLt's descriptors for one column-major spec, and the algorithms that suit them."""
+"""cuBLASLt's descriptors for one spec, and the algorithms that suit them."""
 
 import ctypes
 from ctypes import byref, c_int32, c_int64, c_size_t, c_uint32, c_void_p
@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from gemm_core.backends.cublas.handles import Session
-from gemm_core.backends.cublas.library import Library, failure
+from gemm_core.backends.cublas.library import Library, as_pointer, failure
 from gemm_core.backends.cublas.scalars import scale_dtype
 from gemm_core.backends.cublas.signatures import COMPUTE_TYPES, NOT_SUPPORTED, OPERATIONS
 from gemm_core.dtypes import DTYPES, HALVES
@@ -47,10 +47,9 @@ class Descriptor:
 
     def __init__(self, library: Library, kind: str, *arguments: int) -> None:
         self._library, self._kind = library, kind
-        self._created = created = c_void_p()
-        self._destroy = library.untyped(f"cublasLt{kind}Destroy")
+        self._destroy, created = library.untyped(f"cublasLt{kind}Destroy"), c_void_p()
         library.call(f"cublasLt{kind}Create", byref(created), *arguments)
-        self.pointer = created.value or 0
+        self.argument, self.pointer = as_pointer(created.value), created.value or 0
 
     def set(self, attribute: int, value: Any) -> None:
         routine = f"cublasLt{self._kind}SetAttribute"
@@ -59,7 +58,7 @@ class Descriptor:
     def __del__(self) -> None:
         # It may run at exit, when this module's names are gone.
         if self.pointer:
-            self._destroy(self._created)
+            self._destroy(self.argument)
 
 
 @cache
@@ -108,39 +107,33 @@ def _layout(
 
 
 class Matmul:
-    """The descriptors of a column-major spec."""
+    """The descriptors of a spec, in cuBLAS's terms: of a row-major one, `a` describes b."""
 
-    def __init__(self, session: Session, call: GemmSpec) -> None:
-        self._session, self._call = session, call
-        epilogue = _ACTIVATIONS[call.activation] | _BIAS * call.bias
-        # One that holds the addresses of vectors changes on every call, so it is not shared.
-        self.operation = (_operation if call.bias or call.scaling else _shared_operation)(
-            session.library, call.compute, scale_dtype(call), call.trans_a, call.trans_b,
-            epilogue, call.scaling,
-        )  # fmt: skip
+    def __init__(self, session: Session, spec: GemmSpec) -> None:
+        self._session, self._spec = session, spec
+        library, batch, ops = session.library, spec.batch, (spec.trans_a, spec.trans_b)
         self.a, self.b, self.out = [
-            _layout(
-                session.library,
-                each.dtype,
-                each.width,
-                each.lines,
-                each.ld,
-                call.batch,
-                each.stride,
-            )
-            for each in call.stored()
+            _layout(library, dtype, width, lines, ld, batch, stride if batch > 1 else 0)
+            for _, dtype, _, lines, width, _, ld, _, stride, _ in spec.stored()
         ]
+        if spec.layout == "row":
+            self.a, self.b, ops = self.b, self.a, ops[::-1]
+        epilogue = _ACTIVATIONS[spec.activation] | _BIAS * spec.bias
+        # One that holds the addresses of vectors changes on every call, so it is not shared.
+        self.operation = (_operation if spec.bias or spec.scaling else _shared_operation)(
+            library, spec.compute, scale_dtype(spec), *ops, epilogue, spec.scaling
+        )
 
     def algorithms(self, most: int) -> list[Algorithm]:
         """The best first, and one at least."""
-        call = self._call
+        spec = self._spec
         found = self._suggestions(most, _REDUCE_ANY_WAY)
-        if call.out_dtype in HALVES and call.compute != "fp16":
+        if spec.out_dtype in HALVES and spec.compute != "fp16":
             # Asking for wide sums alone changes the ranking, often for the worse.
             found = [each for each in found if self._widen_sums(each)]
             found = found or self._suggestions(most, _REDUCE_IN_COMPUTE_TYPE)
         if not found:
-            raise failure("cublasLtMatmulAlgoGetHeuristic", NOT_SUPPORTED, call)
+            raise failure("cublasLtMatmulAlgoGetHeuristic", NOT_SUPPORTED, spec)
         return found
 
     def other_splits(self, most: int) -> list[Algorithm]:
@@ -155,10 +148,10 @@ class Matmul:
     def _ask(self, routine: str, *arguments: Any) -> None:
         descriptors = (self.operation, self.a, self.b, self.out, self.out)
         handle, pointers = self._session.lt_handle(), [each.pointer for each in descriptors]
-        self._session.library.call(routine, handle, *pointers, *arguments, spec=self._call)
+        self._session.library.call(routine, handle, *pointers, *arguments, spec=self._spec)
 
     def _suggestions(self, most: int, reductions: int) -> list[Algorithm]:
-        alignment = min(max(self._call.alignment, DTYPES[self._call.dtype].size), 256)
+        alignment = min(max(self._spec.alignment, DTYPES[self._spec.dtype].size), 256)
         preference = _preference(self._session, alignment, reductions)
         found, count = (Algorithm * most)(), c_int32()
         self._ask("cublasLtMatmulAlgoGetHeuristic", preference.pointer, most, found, byref(count))

@@ -1,11 +1,12 @@
 """Alignments and transposes that cuBLAS refuses, or runs slowly."""
 
-from gemm_core.alignment import alignment_matters, misalignments
+from gemm_core.alignment import Misalignment, alignment_matters, misalignments
 from gemm_core.backends.cublas import limits
 from gemm_core.costs import gemm_time
 from gemm_core.diagnostics.rules.text import MANUAL, Results, RuleText
+from gemm_core.dtypes import DTYPES
 from gemm_core.environment import Environment
-from gemm_core.findings import info, warning
+from gemm_core.findings import Finding, info, warning
 from gemm_core.products import undefined_product
 from gemm_core.spec import GemmSpec, has_product
 
@@ -17,9 +18,12 @@ _THINNEST_INT8, _FEWEST_INT8_PRODUCTS = 8, 2**24
 
 
 def layout_and_alignment(spec: GemmSpec, env: Environment) -> Results:
+    faults = misalignments(spec)
+    if not (faults or DTYPES[spec.dtype].size == 1):
+        return
     if not has_product(spec) or undefined_product(spec):
         return
-    refusals = list(limits.layout_refusals(spec, env))
+    refusals = list(limits.layout_refusals(spec))
     integer = spec.dtype == "int8" and (spec.compute == "int32" or spec.scaling)
     if integer and all(finding.code != "misaligned" for finding in refusals):
         refusals += limits.int8_overrun(spec)
@@ -34,32 +38,32 @@ def layout_and_alignment(spec: GemmSpec, env: Environment) -> Results:
             "other layouts can take ten times as long",
             limits.layout_advice(spec),
         )
-    if "misaligned" in refused or not alignment_matters(spec, env):
-        return
-    if faults := misalignments(spec):
-        slow, fast = gemm_time(spec, min(fault.aligned_bytes for fault in faults)), gemm_time(spec)
-        # A very thin GEMM is bound by memory, and padding would only add to that.
-        matters = min(spec.m, spec.n, spec.k) >= _THINNEST and slow > max(
-            _SLOWDOWN * fast, fast + _LOST_TIME
-        )
-        # An extent explains the leading dimension that follows from it.
-        named = [fault for fault in faults if fault.field in ("m", "n", "k")] or faults
-        worst = {fault.field: fault for fault in named}.values()
-        what = " and ".join(
-            f"{each.field} = {each.value} is not a multiple of {each.multiple}" for each in worst
-        )
-        effect = (
-            "cuBLAS falls back on much slower kernels"
-            if matters
-            else "this GEMM is too small or thin to suffer much"
-        )
-        yield (warning if matters else info)(
-            "misaligned",
-            f"{what}, {'so' if matters else 'but'} {effect}",
-            " ".join(
-                limits.padding_advice(each.field, each.value, each.multiple) for each in worst
-            ),
-        )
+    if faults and "misaligned" not in refused and alignment_matters(spec, env):
+        yield _slowed(spec, faults)
+
+
+def _slowed(spec: GemmSpec, faults: list[Misalignment]) -> Finding:
+    slow, fast = gemm_time(spec, min(fault.aligned_bytes for fault in faults)), gemm_time(spec)
+    # A very thin GEMM is bound by memory, and padding would only add to that.
+    matters = min(spec.m, spec.n, spec.k) >= _THINNEST and slow > max(
+        _SLOWDOWN * fast, fast + _LOST_TIME
+    )
+    # An extent explains the leading dimension that follows from it.
+    named = [fault for fault in faults if fault.field in ("m", "n", "k")] or faults
+    worst = {fault.field: fault for fault in named}.values()
+    what = " and ".join(
+        f"{each.field} = {each.value} is not a multiple of {each.multiple}" for each in worst
+    )
+    effect = (
+        "cuBLAS falls back on much slower kernels"
+        if matters
+        else "this GEMM is too small or thin to suffer much"
+    )
+    return (warning if matters else info)(
+        "misaligned",
+        f"{what}, {'so' if matters else 'but'} {effect}",
+        " ".join(limits.padding_advice(each.field, each.value, each.multiple) for each in worst),
+    )
 
 
 RULES = (layout_and_alignment,)

@@ -8,6 +8,7 @@ from gemm_core.environment import Environment
 from gemm_core.findings import warning
 from gemm_core.gpus import has_tensor_cores, tensor_cores_from
 from gemm_core.products import undefined_product
+from gemm_core.sizeless import sizeless
 from gemm_core.spec import GemmSpec, has_product
 from gemm_core.versions import dotted
 
@@ -44,7 +45,13 @@ def no_tensor_cores(spec: GemmSpec, env: Environment) -> Results:
         yield warning("no-tensor-cores", reason, f"Expect {better} to be at least as fast here.")
 
 
-RULES = (dtype_unsupported, no_tensor_cores)
+@sizeless
+def types(spec: GemmSpec, env: Environment) -> Results:
+    yield from dtype_unsupported(spec, env)
+    yield from no_tensor_cores(spec, env)
+
+
+RULES = (types,)
 TEXTS = (
     RuleText(
         "dtype-unsupported",

@@ -8,9 +8,12 @@ from gemm_core.errors import OperandError
 from gemm_core.protocols import Gpu, Memory
 from gemm_core.steps import Buffer, Region, packed_strides
 
-# What identifies a repeat of a call; the addresses of a, b and out (0 if there is no out); and
-# those of the bias and the scales, if there are any. NumPy's has no addresses, and b itself last.
-Glance = tuple[Hashable, int, int, int, tuple[Any, ...]]
+# What identifies a repeat of a call: its kind (types, devices and options), and the shape and the
+# strides of each array in turn.
+Key = tuple[Hashable, tuple[Any, ...]]
+# The key; the addresses of a, b and out (0 if there is no out); and those of the bias and the
+# scales, if there are any. NumPy's has no addresses, and b itself last.
+Glance = tuple[Key, int, int, int, tuple[Any, ...]]
 
 
 class Adapter:
@@ -21,6 +24,8 @@ class Adapter:
     immutable = False
     # A cheap look at (a, b, out) for repeat calls. It gives None for anything unusual.
     glance: Callable[[Any, Any, Any], Glance | None] | None = None
+    # Whether the strides in a glance are in bytes, or in elements.
+    byte_strides = True
 
     def read(self, array: Any, buffer: Buffer) -> "Operand":
         raise NotImplementedError

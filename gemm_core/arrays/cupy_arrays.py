@@ -16,28 +16,15 @@ def _glance(a: Any, b: Any, out: Any) -> Glance | None:
     if type(b) is not cupy.ndarray:
         return None
     left, right = a.data, b.data
-    key = (
-        a.shape,
-        a.strides,
-        a.dtype,
-        left.device_id,
-        b.shape,
-        b.strides,
-        b.dtype,
-        right.device_id,
-    )
+    kind = a.dtype, left.device_id, b.dtype, right.device_id
+    layouts = a.shape, a.strides, b.shape, b.strides
     if out is None:
-        return key, left.ptr, right.ptr, 0, ()
+        return (kind, layouts), left.ptr, right.ptr, 0, ()
     if type(out) is not cupy.ndarray:
         return None
     result = out.data
-    return (
-        (key, out.shape, out.strides, out.dtype, result.device_id),
-        left.ptr,
-        right.ptr,
-        result.ptr,
-        (),
-    )
+    key = (kind, out.dtype, result.device_id), (*layouts, out.shape, out.strides)
+    return key, left.ptr, right.ptr, result.ptr, ()
 
 
 class CupyAdapter(Adapter):

@@ -20,8 +20,9 @@ from gemm_core.steps import Buffer
 def _glance(a: Any, b: Any, out: Any) -> Glance | None:
     if type(b) is not np.ndarray or not (out is None or type(out) is np.ndarray):
         return None
-    result = out is not None and (out.shape, out.strides, out.dtype, out.flags.writeable)
-    return (a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, result), 0, 0, 0, (b,)
+    kind = a.dtype, b.dtype, out is not None and (out.dtype, out.flags.writeable)
+    result = () if out is None else (out.shape, out.strides)
+    return (kind, (a.shape, a.strides, b.shape, b.strides, *result)), 0, 0, 0, (b,)
 
 
 class NumpyAdapter(Adapter):

@@ -23,39 +23,33 @@ TYPES = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
 _NAMES = {dtype: name for name, dtype in TYPES.items()}
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
-_grad_enabled = torch.is_grad_enabled
-
-
-def _followed() -> bool:
-    """Whether autocast, a dispatch mode or a tracer may want to see the call."""
-    state = torch._C
-    return bool(
-        state._is_any_autocast_enabled() or state._len_torch_dispatch_stack() or state._is_tracing()
-    )
+_grad_enabled, _any_autocast = torch.is_grad_enabled, torch._C._is_any_autocast_enabled
+_dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 
 
 def _glance(a: Any, b: Any, out: Any) -> Glance | None:
     # Conjugate views need no look here: complex calls never take the shortcut.
-    if type(a) not in _PLAIN or type(b) not in _PLAIN or forward_ad._current_level >= 0:
+    if type(a) not in _PLAIN or type(b) not in _PLAIN:
+        return None
+    if forward_ad._current_level >= 0 or _dispatch_modes() or _is_tracing():
         return None
     try:
         if ((a.requires_grad or b.requires_grad) and _grad_enabled()) or a.is_neg() or b.is_neg():
             return None
         if out is None:
-            if _followed():
+            if _any_autocast():
                 return None
             key = (
-                a.shape, a.stride(), a.dtype, a.get_device(),
-                b.shape, b.stride(), b.dtype, b.get_device(),
-            )  # fmt: skip
+                (a.dtype, a.get_device(), b.dtype, b.get_device()),
+                (a.shape, a.stride(), b.shape, b.stride()),
+            )
             return key, a.data_ptr(), b.data_ptr(), 0, ()
         if type(out) not in _PLAIN or out.requires_grad or out.is_neg():
             return None
         return (
             (
-                a.shape, a.stride(), a.dtype, a.get_device(),
-                b.shape, b.stride(), b.dtype, b.get_device(),
-                out.shape, out.stride(), out.dtype, out.get_device(),
+                (a.dtype, a.get_device(), b.dtype, b.get_device(), out.dtype, out.get_device()),
+                (a.shape, a.stride(), b.shape, b.stride(), out.shape, out.stride()),
             ),
             a.data_ptr(), b.data_ptr(), out.data_ptr(), (),
         )  # fmt: skip
@@ -64,7 +58,7 @@ def _glance(a: Any, b: Any, out: Any) -> Glance | None:
 
 
 class TorchAdapter(Adapter):
-    waits = False
+    waits = byte_strides = False
 
     def __init__(self) -> None:
         self.glance = _glance
@@ -83,7 +77,7 @@ class TorchAdapter(Adapter):
             raise OperandError(f"{name} is a sparse or nested tensor: give a dense one")
         if array.dtype not in _NAMES:
             raise unsupported_dtype(buffer, array.dtype, "{}.to(torch.float32)")
-        if torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY_MODE) is not None:
+        if _is_tracing() or torch._C._get_dispatch_mode(_PROXY_MODE) is not None:
             raise OperandError(f"{name} is being traced, and a plan would leave no trace: use gemm")
         dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
         if dual:
@@ -109,8 +103,6 @@ class TorchAdapter(Adapter):
             buffer, 0, _NAMES[array.dtype], tuple(array.shape), array.stride(), conj, neg
         )
         read_only = "it is a conjugated or negated view" if conj or neg else None
-        if buffer is Buffer.OUT and array.is_inference() and not torch.is_inference_mode_enabled():
-            read_only = "it is an inference tensor, outside inference mode"
         if device.type == "cpu":
             return Operand(region, address, None, self, array, None, read_only)
         stream = self.current_stream(device.index)

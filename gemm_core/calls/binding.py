@@ -43,7 +43,7 @@ def bind(job: Job) -> Callable[[], Any]:
         launch(job._replace(call=call))
         return result
 
-    gpu, given = job.gpu, job.call.stream
+    gpu, given = job.routine.gpu, job.call.stream
     # Host arrays must travel on each call, and arrays of several kinds need their streams ordered.
     kinds = {operand.adapter for operand in operands.values() if operand.adapter is not RAW}
     if gpu is None or lead.device is None or len(kinds) > 1 or lead.adapter.waits:

@@ -15,7 +15,6 @@ from gemm_core.dtypes import DTYPES
 from gemm_core.environment import HOST, Environment
 from gemm_core.errors import OperandError
 from gemm_core.host.rates import shipped_rates, worth_a_trip
-from gemm_core.memory import overlaps_itself
 from gemm_core.options import Options
 from gemm_core.planner import Decision, Request, decide
 from gemm_core.spec import GemmSpec
@@ -113,24 +112,22 @@ def place(call: Call, wishes: Wishes, options: Options) -> tuple[Environment, bo
 
 
 def job_for(call: Call, wishes: Wishes, options: Options, env: Environment) -> Job:
-    out = call.operands.get(Buffer.OUT)
-    if out and overlaps_itself(out.region):
-        raise OperandError(
-            f"out has strides {out.region.strides}, so its elements overlap: pass another"
-        )
     check_overlap(call.operands)
-    on_gpu = env.device is not None
     geometry = geometry_of(call)
     key: Any = (geometry, wishes, options, env.device, env is HOST, call.lead.device)
     try:
         routine = _routines.get(key)
     except TypeError:
         raise OperandError(f"these arguments must be names, numbers or types: {wishes}") from None
-    gpu = registry.gpus().device(env.device) if on_gpu else None
-    repeated = routine is not None
     if routine is None:
-        framing = lower(geometry, wishes)
-        decision = enforce(decision_for(request_of(framing, env, options)))
-        with (gpu or registry.cpu()).activate():
-            routine = _routines.keep(key, Routine(framing, decision, gpu, call.lead.device is None))
-    return Job(routine, call, geometry, gpu, repeated)
+        framing, on_host = lower(geometry, wishes), call.lead.device is None
+        routine = _routines.keep(key, routine_for(framing, env, options, on_host))
+    return Job(routine, call, geometry)
+
+
+def routine_for(framing: Framing, env: Environment, options: Options, on_host: bool) -> Routine:
+    """Check it, plan it and prepare it. `on_host` says where the arrays are."""
+    decision = enforce(decision_for(request_of(framing, env, options)))
+    gpu = None if env.device is None else registry.gpus().device(env.device)
+    with (gpu or registry.cpu()).activate():
+        return Routine(framing, decision, gpu, on_host)

@@ -1,10 +1,15 @@
 """Runs a `gemm` call on real memory, the long way, and leaves a shortcut for its repeats."""
 
+from collections.abc import Hashable
+from typing import Any
+
+from gemm_core.arrays.adapter import Glance, Key
 from gemm_core.caches import Cache
 from gemm_core.calls.dispatch import job_for, place
 from gemm_core.calls.launching import Job, launch
 from gemm_core.calls.lowering import Wishes
 from gemm_core.calls.operands import Call
+from gemm_core.calls.precedents import Precedent
 from gemm_core.calls.shortcuts import Shortcut, make_host_shortcut, make_shortcut
 from gemm_core.environment import HOST
 from gemm_core.errors import CublasError, DeviceError, IncompatibleError
@@ -12,7 +17,16 @@ from gemm_core.host.pipeline import PARTLY_WRITTEN
 from gemm_core.options import Options
 from gemm_core.steps import Buffer
 
-SHORTCUTS: Cache[object, Shortcut] = Cache(2048)
+SHORTCUTS: Cache[Key, Shortcut] = Cache(2048)
+# By the kind of call.
+_precedents: Cache[Hashable, Precedent] = Cache(256)
+
+
+def new_shortcut(key: Key, seen: Glance, alpha: Any) -> Shortcut | None:
+    """For a call that has none, if one of its kind has run before."""
+    precedent = _precedents.get(key[0])
+    shortcut = precedent.shortcut_for(seen, alpha) if precedent else None
+    return shortcut and SHORTCUTS.keep(key, shortcut)
 
 
 def prepare(call: Call, wishes: Wishes, options: Options) -> tuple[Job, bool]:
@@ -26,7 +40,7 @@ def prepare(call: Call, wishes: Wishes, options: Options) -> tuple[Job, bool]:
     return job_for(call, wishes, options, HOST), False
 
 
-def run(call: Call, wishes: Wishes, options: Options, key: object) -> object:
+def run(call: Call, wishes: Wishes, options: Options, key: Key | None) -> object:
     """`key` is where the caller will look for a shortcut, or None if it will not."""
     job, optional = prepare(call, wishes, options)
     try:
@@ -37,9 +51,17 @@ def run(call: Call, wishes: Wishes, options: Options, key: object) -> object:
         if not optional or (in_place and PARTLY_WRITTEN in getattr(problem, "__notes__", ())):
             raise
         return launch(job_for(call, wishes, options, HOST))
-    # Many shapes are seen only once, so the shortcut waits for the second call.
-    if key is not None and job.repeated:
-        shortcut = make_shortcut(job) if job.gpu else make_host_shortcut(job, wishes)
-        if shortcut:
-            SHORTCUTS.keep(key, shortcut)
+    if key is not None:
+        _leave_shortcut(key, job, wishes, options)
     return result
+
+
+def _leave_shortcut(key: Key, job: Job, wishes: Wishes, options: Options) -> None:
+    routine, adapter = job.routine, job.call.lead.adapter
+    if routine.gpu is None:
+        shortcut = make_host_shortcut(job, wishes)
+    elif shortcut := make_shortcut(routine, job.geometry, adapter):
+        env = routine.decision.request.env
+        _precedents.keep(key[0], Precedent(job.geometry, wishes, options, env, adapter))
+    if shortcut:
+        SHORTCUTS.keep(key, shortcut)

@@ -20,10 +20,6 @@ class Job(NamedTuple):
     routine: Routine
     call: Call
     geometry: Geometry
-    # Where it runs; None for the CPU.
-    gpu: Gpu | None
-    # Whether the routine came from the cache.
-    repeated: bool = False
 
     def scalars(self) -> tuple[Scalar, Scalar]:
         spec = self.routine.spec
@@ -60,13 +56,13 @@ def launch(job: Job) -> Any:
     alpha, beta = job.scalars()
     with job.routine.device.activate():
         operands = job.with_out()
-        if job.gpu is None or job.call.lead.device is None:
+        if job.routine.gpu is None or job.call.lead.device is None:
             cpu, addresses = job.routine.device, addresses_of(operands)
             run_with_scratch(
                 job.routine, lambda size: cpu.scratch(size, 0), addresses, alpha, beta, 0
             )
         else:
-            _run_in_place(job, job.gpu, operands, alpha, beta)
+            _run_in_place(job, job.routine.gpu, operands, alpha, beta)
         out = operands[Buffer.OUT]
         if Buffer.OUT in job.call.operands:
             out.adapter.written((out.array,))

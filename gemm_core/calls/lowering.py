@@ -13,6 +13,7 @@ from gemm_core.calls.operands import result_dtype
 from gemm_core.calls.strides import Axis, blas_form, split_batch, strided_axis
 from gemm_core.dtypes import DOUBLES, DTYPES, FP8, PRODUCTS
 from gemm_core.errors import OperandError
+from gemm_core.memory import overlaps_itself
 from gemm_core.products import undefined_product
 from gemm_core.remedies.recipe import Views
 from gemm_core.spec import GemmSpec, derive, describe_invalid, parse_op
@@ -47,7 +48,8 @@ def lower(geometry: Geometry, wishes: Wishes) -> Framing:
     out = _checked_out(out, shape, out_dtype)
 
     preamble = Preamble()
-    scaling = _vectors(preamble, geometry, batch, m, n, out_dtype)
+    has_vectors = bias or geometry.scaled
+    scaling = _vectors(preamble, geometry, batch, m, n, out_dtype) if has_vectors else None
     prototype = _prototype(
         a.dtype, b.dtype, out_dtype, scaling, wishes.compute, wishes.activation, wishes.algo
     )
@@ -109,27 +111,26 @@ def _storage(
     """The spec's fields that say where things are, and the matrices that they cannot describe."""
     count, *steps = inner or (1, 0, 0, 0)
     # A bias runs along n only in the row layout.
-    by_rows = geometry.regions[Buffer.BIAS] or blas_form(matrices[2], "row", True)
-    layout = "col" if not by_rows and blas_form(matrices[2], "col", True) else "row"
+    layout, out_form = "row", blas_form(matrices[2], "row", True)
+    if not (out_form or geometry.regions[Buffer.BIAS]):
+        out_form = blas_form(matrices[2], "col", True)
+        layout = "col" if out_form else "row"
     fields: dict[str, Any] = {"layout": layout, "batch": count}
     views: list[Region | None] = [None] * 3
     alignment = 16
     for index, (trans, ld, stride) in enumerate(_STORAGE_FIELDS):
         matrix = matrices[index]
-        if form := blas_form(matrix, layout, trans is None):
+        if form := blas_form(matrix, layout, False) if trans else out_form:
             op, fields[ld] = form
             fields[stride] = steps[index]
-            alignment = gcd(
-                alignment, geometry.alignments[index], *[loop[1 + index] for loop in loops]
-            )
+            alignment = gcd(alignment, geometry.alignments[index])
+            for loop in loops:
+                alignment = gcd(alignment, loop[1 + index])
         else:
             # The copy is packed, and runs the way that the view nearly does.
             along_rows = abs(matrix.strides[1]) <= abs(matrix.strides[0])
-            op, fields[ld], fields[stride] = (
-                "N" if along_rows == (layout == "row") else "T",
-                None,
-                None,
-            )
+            op = "N" if along_rows == (layout == "row") else "T"
+            fields[ld] = fields[stride] = None
             views[index] = matrix._replace(
                 shape=(count, *matrix.shape), strides=(steps[index], *matrix.strides)
             )
@@ -213,6 +214,8 @@ def _checked_out(out: Region | None, shape: tuple[int, ...], dtype: str) -> Regi
         return Region(Buffer.OUT, 0, dtype, shape, packed_strides(shape))
     if out.shape != shape:
         raise OperandError(f"out has shape {out.shape}, but the result has shape {shape}")
+    if overlaps_itself(out):
+        raise OperandError(f"out has strides {out.strides}, so its elements overlap: pass another")
     require_dtype(out, dtype, "out_dtype")
     return out
 

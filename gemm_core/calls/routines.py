@@ -19,8 +19,9 @@ class Routine:
     def __init__(
         self, framing: Framing, decision: Decision, gpu: Gpu | None, on_host: bool
     ) -> None:
-        """`device` is where the arrays are. Host arrays reach a `gpu` through the pipeline."""
-        self.framing, self.decision, self.spec, self._gpu = framing, decision, framing.spec, gpu
+        """It runs on `gpu`, or on the CPU. Host arrays reach a GPU through the pipeline."""
+        self.framing, self.decision, self.spec, self.gpu = framing, decision, framing.spec, gpu
+        # Where the arrays are.
         self.device = device = registry.cpu() if on_host or gpu is None else gpu
         travels = gpu is not None and on_host and has_product(self.spec)
         self._program = (
@@ -34,7 +35,7 @@ class Routine:
         self.direct = None if framing.before or framing.loops else self._program.direct
 
     def run(self, addresses: Sequence[int], alpha: Scalar, beta: Scalar, stream: int) -> None:
-        if self._before or (self.device is self._gpu and not self.direct):
+        if self._before or (self.device is self.gpu and not self.direct):
             self._program.reserve(stream)
         for action in self._before:
             action(addresses, alpha, beta, stream)
@@ -56,7 +57,7 @@ class Routine:
 
     def without_scratch(self, problem: OutOfMemoryError) -> "Routine":
         """The direct call, for when scratch cannot be had; or `problem`, if that is not legal."""
-        if self.device is not self._gpu or self._direct_routine is None:
+        if self.device is not self.gpu or self._direct_routine is None:
             raise problem
         return self._direct_routine
 
@@ -70,4 +71,4 @@ class Routine:
             or decision.schedule.scratch_bytes >= self._program.scratch_bytes
         ):
             return None
-        return Routine(self.framing, decision, self._gpu, on_host=False)
+        return Routine(self.framing, decision, self.gpu, on_host=False)

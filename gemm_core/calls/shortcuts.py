@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 
 from gemm_core import registry
-from gemm_core.arrays.adapter import Glance
+from gemm_core.arrays.adapter import Adapter, Glance
 from gemm_core.arrays.host import NUMPY
+from gemm_core.calls.framing import Geometry
 from gemm_core.calls.launching import Job, run_with_scratch
 from gemm_core.calls.lowering import Wishes
+from gemm_core.calls.routines import Routine
 from gemm_core.calls.scalars import fitted
 from gemm_core.dtypes import DTYPES
 from gemm_core.memory import byte_range
@@ -24,46 +26,51 @@ from gemm_core.steps import Buffer
 # (the glance, a, out, alpha, beta) -> the result, or None to take the long way
 Shortcut = Callable[[Glance, Any, Any, Any, Any], Any]
 _NUMBERS = (int, float)
-_VECTORS = (Buffer.BIAS, Buffer.A_SCALE, Buffer.B_SCALE)
 
 
 def with_vectors(
     seen: Glance, glance: Callable[[Any, Any, Any], Glance | None], a: Any, *vectors: Any
 ) -> Glance | None:
     """A glance that takes in the bias and the scales too."""
-    keys, addresses = [seen[0]], []
+    (kind, layouts), addresses = seen[0], []
     for vector in vectors:
-        look = None if vector is None else glance(a, vector, None)
-        if vector is not None and (look is None or not look[2]):
+        if vector is None:
+            kind = kind, None
+            addresses.append(0)
+        elif (look := glance(a, vector, None)) and look[2]:
+            kind, layouts = (kind, look[0][0]), layouts + look[0][1][2:]
+            addresses.append(look[2])
+        else:
             return None
-        keys.append(look and look[0])
-        addresses.append(look[2] if look else 0)
-    return tuple(keys), seen[1], seen[2], seen[3], tuple(addresses)
+    return (kind, layouts), seen[1], seen[2], seen[3], tuple(addresses)
 
 
-def make_shortcut(job: Job) -> Shortcut | None:
-    routine, gpu, call = job.routine, job.gpu, job.call
-    spec, adapter = routine.spec, call.lead.adapter
-    ranges = {buffer: byte_range(operand.region) for buffer, operand in call.operands.items()}
+def make_shortcut(routine: Routine, geometry: Geometry, adapter: Adapter) -> Shortcut | None:
+    """For arrays on a GPU."""
+    spec, gpu = routine.spec, routine.gpu
     if (
         gpu is None
-        or call.lead.device is None
-        or call.alpha == 0
+        or routine.device is not gpu
+        or geometry.alpha_is_zero
         or DTYPES[spec.dtype].kind == "complex"
         or routine.framing.transposed_result
-        or any(low or not high for low, high in ranges.values())
         or spec.alignment > 16
-        or min(job.geometry.alignments) < 16
+        or min(geometry.alignments) < 16
     ):
         return None
-    a_bytes, b_bytes, out_bytes, *vector_bytes = (
-        ranges.get(buffer, (0, 0))[1] for buffer in (Buffer.A, Buffer.B, Buffer.OUT, *_VECTORS)
-    )
+    sizes = []
+    for region in geometry.regions[: Buffer.C]:
+        low, high = byte_range(region) if region else (0, 0)
+        if region and (low or not high):
+            return None
+        sizes.append(high)
+    a_bytes, b_bytes, out_bytes, *vector_bytes = sizes
     direct, index, held = routine.direct, gpu.index, gpu.held
     # cuBLAS finds the only GPU by itself, even on a new thread. Our own kernels do not.
     is_current = None if direct and registry.gpus().count() == 1 else gpu.is_current
-    current_stream, written, accumulates = adapter.current_stream, adapter.written, call.beta != 0
+    current_stream, written = adapter.current_stream, adapter.written
     shape, dtype = routine.framing.result_shape, spec.out_dtype
+    accumulates = not geometry.beta_is_zero
 
     def repeat(seen: Glance, a: Any, out: Any, alpha: Any, beta: Any) -> Any:
         _, a_at, b_at, out_at, vectors = seen

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from gemm_core.environment import Environment
 from gemm_core.findings import Finding
-from gemm_core.spec import GemmSpec, swap_operands
+from gemm_core.spec import GemmSpec, in_layout
 from gemm_core.steps import Region, Step, matrix_regions, vector_regions
 
 # What to do for speed alone: ask the cost model, nothing, or a given realignment.
@@ -70,7 +70,7 @@ def plain_recipe(spec: GemmSpec, views: Views, scratch_limit: int) -> Recipe:
     bias, a_scale, b_scale = vector_regions(spec)
     copied = [name for name, view in zip(("a", "b", "out"), views, strict=True) if view]
     if spec.layout == "col":
-        spec = swap_operands(spec)
+        spec = in_layout(spec, "row")
         a, b, out = b.transposed(), a.transposed(), out.transposed()
         bias, a_scale, b_scale = (part and part.transposed() for part in (bias, b_scale, a_scale))
         copied = [{"a": "b", "b": "a"}.get(name, name) for name in copied]

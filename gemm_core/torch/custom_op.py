@@ -74,10 +74,11 @@ def _kernel(a: Any, b: Any, c: Any, bias: Any, a_scale: Any, b_scale: Any, *rest
         seen = glance(a, b, None) if glance and c is None else None
         if glance and seen and (bias is not None or a_scale is not None or b_scale is not None):
             seen = with_vectors(seen, glance, a, bias, a_scale, b_scale)
-        key = (seen[0], wishes, settings) if seen else None
-        shortcut = eager.SHORTCUTS.get(key)
-        if seen and shortcut and (result := shortcut(seen, a, None, alpha, beta)) is not None:
-            return result
+        key = ((seen[0][0], wishes, settings), seen[0][1]) if seen else None
+        if seen and key:
+            shortcut = eager.SHORTCUTS.get(key) or eager.new_shortcut(key, seen, alpha)
+            if shortcut and (result := shortcut(seen, a, None, alpha, beta)) is not None:
+                return result
         arguments = Arguments(a, b, None, bias, a_scale, b_scale, c, alpha, beta)
         return eager.run(read_call(arguments, _options(settings)), wishes, _options(settings), key)
 
