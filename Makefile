@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/\1/p' | head -n 1)
 EXTRA := $(shell if [ 0$(CUDA) -ge 13 ]; then echo ,cu13; elif [ 0$(CUDA) -eq 12 ]; then echo ,cu12; fi)
 
-.PHONY: run test lint
+.PHONY: run test lint docs
 
 # GPT-2's output layer, for 1024 tokens.
 run: $(VENV)/installed
@@ -20,6 +20,10 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Generates docs/reference from the code.
+docs: $(VENV)/installed
+	$(BIN)/python -m tools.references
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
