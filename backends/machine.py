@@ -9,6 +9,7 @@ from typing import Any
 from gemm_core.backends.cublas.library import Library, LibraryError, find_library
 from gemm_core.backends.cuda import driver
 from gemm_core.backends.cuda.device import CudaGpu
+from gemm_core.caches import clear_caches
 from gemm_core.environment import Environment
 from gemm_core.errors import DeviceError
 from gemm_core.protocols import Gpu
@@ -84,7 +85,10 @@ class Machine:
         index = self._index(index)
         if index not in self._environments:
             with self._lock:
-                self._environments.setdefault(index, self._probe(index))
+                env = self._environments.get(index) or self._probe(index)
+                if self._library is None:
+                    return env
+                self._environments[index] = env
         return self._environments[index]
 
     def _probe(self, index: int) -> Environment:
@@ -109,8 +113,21 @@ class Machine:
             try:
                 self._library = library_fields(find_library(self._driver.cuda, capability))
             except LibraryError as problem:
-                self._library = {"cublas_problem": str(problem)}
+                fields = {"cublas_problem": str(problem)}
+                if not problem.lasting:
+                    return fields
+                self._library = fields
         return self._library
+
+    def after_fork(self) -> None:
+        """A child inherits our handles and plans, but the driver serves only its parent."""
+        self._lock = threading.RLock()
+        if "_driver" in vars(self) and self._driver.gpus:
+            self._driver = self._driver._replace(gpus=0, problem=driver.FORKED)
+            self._devices, self._environments = {}, {}
+            clear_caches()
 
 
 GPUS = Machine()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=GPUS.after_fork)

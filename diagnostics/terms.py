@@ -4,7 +4,7 @@ import re
 
 from gemm_core.backends.cublas.signatures import COMPUTE_TYPES
 from gemm_core.dtypes import DTYPES, dtype_name
-from gemm_core.spec import GemmSpec, in_layout
+from gemm_core.spec import GemmSpec, in_layout, stored
 
 # The letter in cublasSgemm and its relatives.
 LETTERS = {"H": "float16", "S": "float32", "D": "float64", "C": "complex64", "Z": "complex128"}
@@ -35,7 +35,7 @@ def as_written(spec: GemmSpec) -> str:
     batch = f"{call.batch} x " if call.batch != 1 else ""
     a, b = (
         f"({batch}{matrix.lines} x {matrix.width})" + {"N": "", "T": ".T", "C": ".H"}[op]
-        for matrix, op in zip(call.stored(), (call.trans_a, call.trans_b), strict=False)
+        for matrix, op in zip(stored(call), (call.trans_a, call.trans_b), strict=False)
     )
     addends = " + c" * call.accumulate + " + bias" * call.bias
     notes = (call.dtype, call.activation, call.scaling and f"{call.scaling} scales")

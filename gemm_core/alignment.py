@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gemm_core.environment import Environment
 from gemm_core.gpus import has_tensor_cores, tensor_cores_from
-from gemm_core.spec import GemmSpec
+from gemm_core.spec import GemmSpec, stored
 
 # Addresses, leading dimensions and contiguous extents should be multiples of this many bytes
 # (cuBLAS manual, 2.1.11). Aligning the leading dimensions alone gains nothing.
@@ -23,7 +23,7 @@ class Misalignment(NamedTuple):
 
 def misalignments(spec: GemmSpec) -> list[Misalignment]:
     found, batched, alignment = [], spec.batch > 1, spec.alignment
-    for matrix in spec.stored():
+    for matrix in stored(spec):
         size = matrix.itemsize
         if (matrix.width | matrix.ld | (batched and matrix.stride)) * size % ALIGNMENT:
             fields = [(matrix.width_name, matrix.width), (matrix.ld_name, matrix.ld)]

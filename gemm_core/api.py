@@ -7,13 +7,12 @@ from functools import cache
 from typing import Any
 
 from gemm_core.arrays.adapter import Key
-from gemm_core.arrays.lookup import GLANCES
 from gemm_core.caches import Cache
 from gemm_core.calls.dispatch import decision_for, request_for
 from gemm_core.calls.eager import SHORTCUTS, new_shortcut, prepare, run
 from gemm_core.calls.lowering import Wishes
 from gemm_core.calls.operands import Arguments, read_call
-from gemm_core.calls.shortcuts import with_vectors
+from gemm_core.calls.shortcuts import glance_at
 from gemm_core.environment import Environment
 from gemm_core.findings import Report
 from gemm_core.options import parse_options
@@ -64,10 +63,8 @@ def gemm(
     torch = _modules.get("torch")
     # torch.compile traces this function, and must not be led to addresses or caches.
     tracing = torch is not None and torch.compiler.is_dynamo_compiling()
-    glance = None if tracing else GLANCES.get(type(a))
-    seen = glance(a, b, out) if glance and c is None and stream is None else None
-    if glance and seen and (bias is not None or a_scale is not None or b_scale is not None):
-        seen = with_vectors(seen, glance, a, bias, a_scale, b_scale)
+    plain = c is stream is None and not tracing
+    seen = glance_at(a, b, out, bias, a_scale, b_scale) if plain else None
     key: Key | None = None
     if seen and (beta is None or type(beta) in (int, float)):
         key = seen[0]

@@ -112,7 +112,7 @@ class _Gemm:
         """`rows` and `columns` are those stored."""
         array, dtype = self._given[name], _TYPES[self._letter]
         if array is None or isinstance(array, list | tuple | str | int | float):
-            raise self._illegal(name, f"a {type(array).__name__} is no buffer: pass an array")
+            raise self._illegal(name, f"{type(array).__name__} is no buffer type: pass an array")
         try:
             operand = adapter_for(array, buffer).read(array, buffer)
         except OperandError as problem:

@@ -1,5 +1,6 @@
 """Bounded caches of planning results, which are dropped together when their premises change."""
 
+import os
 import threading
 import weakref
 from typing import Any, TypeVar
@@ -8,6 +9,11 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 _lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A child has none of the other threads, so none of them may hold this as it starts.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 _caches: "weakref.WeakValueDictionary[int, Cache[Any, Any]]" = weakref.WeakValueDictionary()
 
 

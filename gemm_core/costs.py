@@ -2,7 +2,7 @@
 
 from gemm_core.alignment import ALIGNMENT, tensor_core_inputs
 from gemm_core.environment import Environment
-from gemm_core.spec import GemmSpec
+from gemm_core.spec import GemmSpec, stored
 from gemm_core.steps import round_up
 from gemm_core.tables import table
 
@@ -14,7 +14,7 @@ def matrix_bytes(spec: GemmSpec) -> dict[str, int]:
         matrix.name: (spec.batch if matrix.stride else 1)
         * matrix.lines
         * round_up(matrix.width * matrix.itemsize, ALIGNMENT)
-        for matrix in spec.stored()
+        for matrix in stored(spec)
     }
 
 

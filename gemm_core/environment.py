@@ -69,8 +69,9 @@ class Environment(BaseModel):
     missing_symbols: tuple[str, ...] = ()
     # Environment variables that change cuBLAS's results, as (name, value).
     variables: tuple[tuple[str, str], ...] = ()
-    # Why there is no usable GPU, and why no cuBLAS loaded.
+    # Why there is no usable GPU.
     gpu_problem: str | None = None
+    # Why no cuBLAS loaded.
     cublas_problem: str | None = None
 
     @classmethod
@@ -95,7 +96,11 @@ class Environment(BaseModel):
         cublas: Any = None,
         driver: Any = None,
     ) -> "Environment":
-        """Another machine. `cuda` is the toolkit, and implies its first cuBLAS by default."""
+        """Another machine. `cuda` is the toolkit, and implies its first cuBLAS by default.
+
+        `gpu` is a name such as "RTX 4090", `cc` is 8.9 or sm_89, `cuda` 12.4 or 12.4u1, `cublas`
+        12.4.5, and `driver` 550.54.15.
+        """
         try:
             cc = None if cc is None else _parse_cc(cc)
             cuda = None if cuda is None else _parse_cuda(cuda)

@@ -39,7 +39,10 @@ class CublasError(GemmError):
 
 
 class DeviceError(GemmError):
-    """The CUDA driver or NVRTC failed, or there is no such GPU."""
+    """The CUDA driver or NVRTC failed, or there is no such GPU.
+
+    If memory ran out, it is also a `MemoryError`.
+    """
 
 
 class OutOfMemoryError(DeviceError, MemoryError):

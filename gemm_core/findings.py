@@ -16,6 +16,7 @@ class Finding(_Frozen):
     """What would happen to a direct cuBLAS call. `remedy` names how our plan avoids it.
 
     An `error` fails, crashes or may be wrong; a `warning` loses accuracy or much speed.
+    `bug` is the id of a known bug, and `source` says where it is published.
     """
 
     code: str
@@ -57,6 +58,8 @@ class Verdict(_Frozen):
 
 
 class PlanSummary(_Frozen):
+    """The backend of the largest multiply, and the remedies that the plan applies."""
+
     backend: str
     remedies: tuple[str, ...]
 

@@ -6,7 +6,6 @@ from math import prod
 from typing import Any
 
 from gemm_core import registry
-from gemm_core.arrays.lookup import GLANCES
 from gemm_core.caches import Cache
 from gemm_core.calls import binding
 from gemm_core.calls.dispatch import decision_for, geometry_of, job_for, request_of
@@ -16,7 +15,7 @@ from gemm_core.calls.launching import Job, launch
 from gemm_core.calls.lowering import Wishes
 from gemm_core.calls.operands import Arguments, Regions, check_overlap, read_call
 from gemm_core.calls.routines import Routine
-from gemm_core.calls.shortcuts import Shortcut, make_shortcut, with_vectors
+from gemm_core.calls.shortcuts import Shortcut, glance_at, make_shortcut
 from gemm_core.environment import Environment
 from gemm_core.errors import IncompatibleError, OperandError
 from gemm_core.findings import Report
@@ -81,10 +80,7 @@ class Plan:
         stream: Any = None,
     ) -> Any:
         """Run on arrays that are stored as the spec says, or on raw device addresses."""
-        glance = GLANCES.get(type(a))
-        seen = glance(a, b, out) if glance and c is None and stream is None else None
-        if glance and seen and (bias is not None or a_scale is not None or b_scale is not None):
-            seen = with_vectors(seen, glance, a, bias, a_scale, b_scale)
+        seen = glance_at(a, b, out, bias, a_scale, b_scale) if c is stream is None else None
         shortcut = self._shortcuts.get(seen[0]) if seen else None
         if seen and shortcut and (result := shortcut(seen, a, out, alpha, beta)) is not None:
             return result

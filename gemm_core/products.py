@@ -17,7 +17,7 @@ def undefined_product(spec: GemmSpec) -> Finding | None:
         results = dict.fromkeys(SCALED_RESULTS, ("fp32", "int32"))
     if out_dtype not in results:
         return _unsupported(
-            f"{dtype} inputs cannot give a {out_dtype} result",
+            f"{dtype} inputs cannot give {out_dtype} results",
             f"Use out_dtype {' or '.join(results)}.",
         )
     if spec.compute not in results[out_dtype]:
@@ -30,7 +30,7 @@ def undefined_product(spec: GemmSpec) -> Finding | None:
         return _unsupported(f"{dtype} inputs take no scales", "Use alpha.")
     if spec.activation and kind != "float" and (kind, spec.activation) != ("int", "relu"):
         return _unsupported(
-            f"{spec.activation} is not defined for a {out_dtype} result", "Drop the activation."
+            f"{spec.activation} is not defined for {out_dtype} results", "Drop the activation."
         )
     return None
 

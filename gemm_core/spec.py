@@ -20,7 +20,11 @@ _OPS = {
     **dict.fromkeys(("t", "1", "true", "cublas_op_t"), "T"),
     **dict.fromkeys(("c", "2", "cublas_op_c"), "C"),
 }
-_COMPUTE_ALIASES = {"float16": "fp16", "float32": "fp32", "float64": "fp64"}
+_COMPUTE_ALIASES = {
+    "float16": "fp16", "float32": "fp32", "float64": "fp64",
+    "cublas_compute_16f": "fp16", "cublas_compute_32f": "fp32", "cublas_compute_64f": "fp64",
+    "cublas_compute_32i": "int32", "cublas_compute_32f_fast_tf32": "tf32",
+}  # fmt: skip
 _DERIVED = (
     "b_dtype", "out_dtype", "compute", "lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c",
 )  # fmt: skip
@@ -166,7 +170,7 @@ class GemmSpec(BaseModel):
     def _check_storage(self) -> None:
         if self.alignment & (self.alignment - 1) or not self.alignment:
             raise ValueError(f"alignment is {self.alignment}: use a power of two")
-        matrices = self.stored()
+        matrices = stored(self)
         for matrix in matrices:
             if matrix.ld < max(matrix.width, 1):
                 raise ValueError(
@@ -180,17 +184,6 @@ class GemmSpec(BaseModel):
                 f"stride_c is {self.stride_c}, so the matrices of out overlap: "
                 f"{matrices[2].lines * self.ldc} would work"
             )
-
-    def stored(self) -> tuple[Stored, Stored, Stored]:
-        """a, b and out as they lie in memory."""
-        global _last_stored
-        # The rules ask again and again about one spec, and hashing it costs as much as this.
-        spec, matrices = _last_stored
-        if spec is not self or matrices is None:
-            fields = self.__dict__
-            matrices = _stored(fields, _A), _stored(fields, _B), _stored(fields, _OUT)
-            _last_stored = self, matrices
-        return matrices
 
     def replace(self, **changes: Any) -> "GemmSpec":
         """A validated copy with `changes`. Fields that had their default are derived again."""
@@ -207,6 +200,18 @@ class GemmSpec(BaseModel):
 
 
 _last_stored: tuple[GemmSpec | None, tuple[Stored, Stored, Stored] | None] = None, None
+
+
+def stored(spec: GemmSpec) -> tuple[Stored, Stored, Stored]:
+    """a, b and out as they lie in memory."""
+    global _last_stored
+    # The rules ask again and again about one spec, and hashing it costs as much as this.
+    last, matrices = _last_stored
+    if last is not spec or matrices is None:
+        fields = spec.__dict__
+        matrices = _stored(fields, _A), _stored(fields, _B), _stored(fields, _OUT)
+        _last_stored = spec, matrices
+    return matrices
 
 
 def _stored(fields: dict[str, Any], names: _Names) -> Stored:

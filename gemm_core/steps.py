@@ -39,6 +39,11 @@ class Region(NamedTuple):
         offset = self.offset + skipped * DTYPES[self.dtype].size
         return Region(self.buffer, offset, self.dtype, shape, self.strides, self.conj, self.neg)
 
+    def runs_down(self) -> bool:
+        """Whether neighbours in memory are rather in one column than in one row."""
+        (rows, columns), (down, across) = self.shape[-2:], self.strides[-2:]
+        return rows > 1 and (columns == 1 or abs(down) < abs(across))
+
     def transposed(self) -> "Region":
         """With the last two axes swapped."""
         (*batch, rows, columns), (*outer, down, across) = self.shape, self.strides

@@ -6,7 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from gemm_core import CublasError, DeviceArray, GemmError, GemmSpec, IncompatibleError, gemm, plan
+from gemm_core import (
+    DeviceArray,
+    DeviceError,
+    GemmError,
+    GemmSpec,
+    IncompatibleError,
+    gemm,
+    plan,
+    plan_for,
+    registry,
+)
 from gemm_core.backends.cublas.library import convert
 from gemm_core.errors import OutOfMemoryError
 from tests.support.kinds import OnlyInterface
@@ -115,28 +125,6 @@ def test_streams_are_ordered_held_and_waited_for(standin):
     assert events == [("order", 0, 9), ("synchronize", 9)]
 
 
-@pytest.mark.parametrize(
-    ("backend", "routine"),
-    [
-        *(("gemm_ex", f"cublas{name}") for name in ("Create_v2", "SetStream_v2", "SetWorkspace_v2", "SetMathMode", "GemmEx")),
-        *(("lt", f"cublasLt{name}") for name in ("Create", "MatmulDescCreate", "MatrixLayoutCreate", "MatmulAlgoGetHeuristic", "Matmul")),
-    ],
-)  # fmt: skip
-def test_a_failure_is_a_typed_error_and_the_next_call_works(standin, backend, routine):
-    a = ones(8, 8)
-    standin.fail(routine, 13)
-    with pytest.raises(CublasError, match="EXECUTION_FAILED") as caught:
-        gemm(a, a, backend=backend)
-    assert (caught.value.routine, caught.value.status) == (
-        routine,
-        "CUBLAS_STATUS_EXECUTION_FAILED",
-    )
-    if routine in ("cublasGemmEx", "cublasLtMatmul"):
-        assert caught.value.spec == GemmSpec(m=8, n=8, k=8, dtype="fp16")
-    standin.fail("", 0)
-    assert (gemm(a, a, backend=backend).to_numpy() == 8).all()
-
-
 def test_without_scratch_the_direct_call_runs_if_it_is_legal(standin):
     large, large_out = DeviceArray((2047, 2047), "fp16"), DeviceArray((2047, 2047), "fp16")
     a, c, out = ones(63, 63, dtype="int8"), ones(63, dtype="int32"), ones(63, 63, dtype="int32")
@@ -169,3 +157,16 @@ def test_host_arrays_stay_on_the_cpu_if_the_gpu_fails_them(standin):
     standin.install()
     standin.fail("cublasLtCreate", 3)
     assert (gemm(a, a) == 2048).all()
+
+
+def test_after_a_fork_host_arrays_run_on_the_cpu_and_gpu_arrays_are_refused(standin):
+    a, host = ones(8, 8), np.ones((2048, 2048))
+    run = plan(GemmSpec(m=8, n=8, k=8, dtype="fp16"))
+    for call in (gemm, run):
+        call(a, a)
+    assert plan_for(host, host).backend == "lt"
+    registry.gpus().after_fork()
+    assert plan_for(host, host).backend == "numpy"
+    for call in (gemm, run):
+        with pytest.raises(DeviceError, match="forked"):
+            call(a, a)

@@ -91,7 +91,7 @@ REFUSALS = [
     ({"a": [[1, 2], [3]]}, "makes no array"),
     ({"a": [[1j] * 4] * 4}, "cannot hold"),
     ({"out": floats(4, 5)}, "result has shape"),
-    ({"out": floats(4, 4, dtype="float16")}, "cannot give a float16"),
+    ({"out": floats(4, 4, dtype="float16")}, "cannot give float16"),
     ({"out": read_only(floats(4, 4))}, "read-only"),
     ({"out": floats(4, 4).astype(">f4")}, "byte-swapped"),
     ({"out": np.lib.stride_tricks.as_strided(floats(8), (4, 4), (4, 4))}, "elements overlap"),

@@ -1,5 +1,7 @@
 """Calling and binding plans."""
 
+import ctypes
+
 import numpy as np
 import pytest
 
@@ -120,3 +122,11 @@ def test_a_plan_explains_itself():
         assert words in text
     report = diagnose(spec, env)
     assert type(report).model_validate_json(report.model_dump_json()) == report
+
+
+@pytest.mark.parametrize("held_as", [ctypes.c_void_p, np.uint64])
+def test_addresses_as_ctypes_and_numpy_hold_them(standin, held_as):
+    a, out = DeviceArray.from_numpy(np.ones((8, 8), "f4")), DeviceArray((8, 8), "fp32")
+    run = plan(GemmSpec(m=8, n=8, k=8, dtype="CUDA_R_32F", compute="CUBLAS_COMPUTE_32F"))
+    run(held_as(a.address), held_as(a.address), out=held_as(out.address))
+    assert (out.to_numpy() == 8).all()

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from gemm_core import GemmSpec
+from gemm_core.spec import stored
 
 BASE = {"m": 4, "n": 5, "k": 6, "dtype": "float16"}
 
@@ -50,7 +51,7 @@ def test_default_types(changes, out_dtype, compute):
      ({"layout": "COL", "trans_a": "t"}, (6, 6, 4)), ({"k": 0}, (1, 5, 5))],
 )  # fmt: skip
 def test_leading_dimensions_are_packed(changes, lds):
-    assert tuple(matrix.ld for matrix in spec(**changes).stored()) == lds
+    assert tuple(matrix.ld for matrix in stored(spec(**changes))) == lds
 
 
 def test_equal_gemms_compare_equal():
@@ -106,8 +107,8 @@ def test_json():
 
 def test_a_stored_spec_opens_whole():
     """Users keep specs in files. This text must never be edited to make the test pass."""
-    stored = """{"m":4,"n":5,"k":6,"batch":2,"dtype":"float16","b_dtype":"float16",
+    text = """{"m":4,"n":5,"k":6,"batch":2,"dtype":"float16","b_dtype":"float16",
     "out_dtype":"float32","compute":"fp32","layout":"col","trans_a":"T","trans_b":"N","lda":8,
     "ldb":6,"ldc":4,"stride_a":0,"stride_b":30,"stride_c":20,"alignment":4,"accumulate":true,
     "bias":true,"activation":"relu","scaling":"tensor","algo":103}"""
-    assert json.loads(stored).items() <= GemmSpec.model_validate_json(stored).model_dump().items()
+    assert json.loads(text).items() <= GemmSpec.model_validate_json(text).model_dump().items()

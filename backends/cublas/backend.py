@@ -16,6 +16,7 @@ from gemm_core.backends.cublas.signatures import (
     SIGNATURES,
     TENSOR_OP_MATH,
 )
+from gemm_core.backends.cublas.workspaces import workspace_for
 from gemm_core.dtypes import DTYPES, FP8, INT32_MAX
 from gemm_core.environment import Environment
 from gemm_core.findings import Finding, error, warning
@@ -130,7 +131,7 @@ class ClassicBackend(CublasBackend):
         if swapped:
             at_a, at_b = at_b, at_a
         function, scalars = session.library.untyped(routine), scalar_pointers(scale_dtype(spec))
-        math, workspace = _math_mode(spec, session.library.version), session.workspace_for(spec)
+        math, workspace = _math_mode(spec, session.library.version), workspace_for(session, spec)
 
         def launch(a: int, b: int, out: int, alpha: Scalar, beta: Scalar, stream: int) -> None:
             arguments = template.copy()

@@ -8,9 +8,6 @@ from gemm_core import registry
 from gemm_core.backends.cublas.library import Library, as_pointer, load
 from gemm_core.environment import Environment
 from gemm_core.protocols import Gpu
-from gemm_core.spec import GemmSpec
-
-_SMALL_WORKSPACE = 2**20
 
 
 class Handle:
@@ -46,14 +43,6 @@ class Session:
         self._thread = threading.local()
         self._idle: list[Handle] = []
         self._lt: int | None = None
-
-    def workspace_for(self, spec: GemmSpec) -> int:
-        """The bytes to offer a classic call. Each graph owns its workspace, so small is better."""
-        if "cublasSetWorkspace_v2" in self.library.missing_symbols:
-            return 0
-        # Room for the widest partial sums, of as many pieces of k as could be wanted.
-        sums = 16 * spec.batch * spec.m * spec.n * (spec.k // 16 + 1)
-        return _SMALL_WORKSPACE if sums <= _SMALL_WORKSPACE else self.workspace_bytes
 
     def _create(self, routine: str) -> int:
         pointer = ctypes.c_void_p()

@@ -9,6 +9,7 @@ from typing import Any
 
 from gemm_core.backends.cublas import search
 from gemm_core.backends.cublas.signatures import SIGNATURES, STATUSES
+from gemm_core.backends.cuda import driver
 from gemm_core.errors import CublasError, GemmError
 from gemm_core.spec import GemmSpec
 from gemm_core.toolkits import first_toolkit_without
@@ -16,24 +17,25 @@ from gemm_core.versions import Version, dotted
 
 as_pointer = ctypes.c_void_p.from_param
 NONE_FOUND = "no cuBLAS was found"
-_HINTS = {
-    "CUBLAS_STATUS_NOT_INITIALIZED": "The GPU may be full, or an earlier kernel may have crashed.",
-    "CUBLAS_STATUS_ALLOC_FAILED": "The GPU is full, or an earlier kernel crashed.",
-    "CUBLAS_STATUS_EXECUTION_FAILED": "An earlier kernel may have crashed, or an address is wrong.",
-    "CUBLAS_STATUS_INTERNAL_ERROR": "An earlier kernel may have crashed, or the GPU is full.",
-}
+# These blame the call. All others are how a full GPU or a broken context shows.
+_REFUSALS = ("CUBLAS_STATUS_NOT_SUPPORTED", "CUBLAS_STATUS_INVALID_VALUE")
 _GENERAL_HINT = "Our checks passed this call: see `gemm-doctor env`, and try another backend."
 
 
 class LibraryError(GemmError):
-    """No cuBLAS could be loaded."""
+    """No cuBLAS could be loaded. Unless that is `lasting`, another try may work."""
+
+    def __init__(self, message: str, lasting: bool = True) -> None:
+        super().__init__(message)
+        self.lasting = lasting
 
 
 def failure(routine: str, code: int, spec: GemmSpec | None = None) -> CublasError:
     status = STATUSES.get(code, f"status {code}")
     subject = f" for {spec}" if spec else ""
-    hint = _HINTS.get(status, _GENERAL_HINT)
-    return CublasError(f"{routine} returned {status}{subject}. {hint}", status, routine, spec)
+    cause = None if status in _REFUSALS else driver.trouble()
+    hint = f": {cause}" if cause else f". {_GENERAL_HINT}"
+    return CublasError(f"{routine} returned {status}{subject}{hint}", status, routine, spec)
 
 
 class Library:
@@ -71,7 +73,8 @@ class Library:
         try:
             self.version: Version = tuple(self._property(part) for part in range(3))
         except CublasError as problem:
-            raise LibraryError(f"{path} does not tell its version ({problem.status})") from None
+            message = f"{path} does not tell its version ({problem.status})"
+            raise LibraryError(message, lasting=False) from None
         if self.version < (9,):
             raise LibraryError(f"{path} is cuBLAS {dotted(self.version)}, older than 9")
 
@@ -121,7 +124,8 @@ def find_library(driver_cuda: Version | None, capability: Version | None) -> Lib
         try:
             return load(chosen)
         except LibraryError as problem:
-            raise LibraryError(f"{search.OVERRIDE} is set, but {problem}") from None
+            message = f"{search.OVERRIDE} is set, but {problem}"
+            raise LibraryError(message, problem.lasting) from None
     dropped = first_toolkit_without(capability) if capability else None
 
     def unsuited(candidate: search.Candidate) -> bool:
@@ -134,5 +138,6 @@ def find_library(driver_cuda: Version | None, capability: Version | None) -> Lib
             return load(candidate.path)
         except LibraryError as problem:
             if Path(candidate.path).is_absolute():
-                problems.append(str(problem))
-    raise LibraryError("; ".join(problems[:3]) or NONE_FOUND)
+                problems.append(problem)
+    message = "; ".join(map(str, problems[:3])) or NONE_FOUND
+    raise LibraryError(message, all(each.lasting for each in problems))

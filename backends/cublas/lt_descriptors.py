@@ -11,7 +11,7 @@ from gemm_core.backends.cublas.scalars import scale_dtype
 from gemm_core.backends.cublas.signatures import COMPUTE_TYPES, NOT_SUPPORTED, OPERATIONS
 from gemm_core.dtypes import DTYPES, HALVES
 from gemm_core.errors import CublasError
-from gemm_core.spec import GemmSpec
+from gemm_core.spec import GemmSpec, stored
 
 # Attributes and values, from cublasLt.h.
 _TRANSA, _TRANSB, _EPILOGUE, _A_SCALE_MODE, _B_SCALE_MODE = 3, 4, 7, 31, 32
@@ -62,9 +62,9 @@ class Descriptor:
 
 
 @cache
-def _preference(session: Session, alignment: int, reductions: int) -> Descriptor:
-    preference = Descriptor(session.library, "MatmulPreference")
-    preference.set(_MAX_WORKSPACE, c_size_t(session.workspace_bytes))
+def _preference(library: Library, workspace: int, alignment: int, reductions: int) -> Descriptor:
+    preference = Descriptor(library, "MatmulPreference")
+    preference.set(_MAX_WORKSPACE, c_size_t(workspace))
     preference.set(_REDUCTION_MASK, c_uint32(reductions))
     # Unless told, cuBLASLt assumes that addresses are aligned to 256 bytes.
     for attribute in _MIN_ALIGNMENTS:
@@ -114,7 +114,7 @@ class Matmul:
         library, batch, ops = session.library, spec.batch, (spec.trans_a, spec.trans_b)
         self.a, self.b, self.out = [
             _layout(library, dtype, width, lines, ld, batch, stride if batch > 1 else 0)
-            for _, dtype, _, lines, width, _, ld, _, stride, _ in spec.stored()
+            for _, dtype, _, lines, width, _, ld, _, stride, _ in stored(spec)
         ]
         if spec.layout == "row":
             self.a, self.b, ops = self.b, self.a, ops[::-1]
@@ -145,14 +145,20 @@ class Matmul:
                 found.append(other)
         return found + self._suggestions(most, _NO_REDUCTION)
 
+    def classic_choices(self, workspace: int) -> list[Algorithm]:
+        """What the classic API may run, given this workspace: it asks the same heuristic."""
+        masks = (_REDUCE_IN_COMPUTE_TYPE, _REDUCE_ANY_WAY)
+        return [each for mask in masks for each in self._suggestions(1, mask, workspace)]
+
     def _ask(self, routine: str, *arguments: Any) -> None:
         descriptors = (self.operation, self.a, self.b, self.out, self.out)
         handle, pointers = self._session.lt_handle(), [each.pointer for each in descriptors]
         self._session.library.call(routine, handle, *pointers, *arguments, spec=self._spec)
 
-    def _suggestions(self, most: int, reductions: int) -> list[Algorithm]:
+    def _suggestions(self, most: int, reductions: int, workspace: int = 0) -> list[Algorithm]:
         alignment = min(max(self._spec.alignment, DTYPES[self._spec.dtype].size), 256)
-        preference = _preference(self._session, alignment, reductions)
+        workspace = workspace or self._session.workspace_bytes
+        preference = _preference(self._session.library, workspace, alignment, reductions)
         found, count = (Algorithm * most)(), c_int32()
         self._ask("cublasLtMatmulAlgoGetHeuristic", preference.pointer, most, found, byref(count))
         return list(found[: count.value])

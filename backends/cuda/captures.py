@@ -4,7 +4,7 @@ import ctypes
 import sys
 import threading
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemm_core.backends.cuda.driver import api, call, outside_capture
 from gemm_core.protocols import Memory
@@ -22,13 +22,19 @@ def _flag_setter() -> Any:
     return api().CUhostFn(ctypes.cast(function, ctypes.c_void_p).value)
 
 
+class Workspace(NamedTuple):
+    memory: Memory
+    nbytes: int
+    owner: int  # The id of its stream, which unlike a handle is never used twice.
+
+
 class Capture:
     """One capture. `ended` is set once its graph, and every launch and copy of it, is gone."""
 
     def __init__(self, graph: Any) -> None:
         self.owned: list[object] = []
         # By stream, since the branches of a graph run at once.
-        self.workspaces: dict[int, tuple[int, Memory]] = {}
+        self.workspaces: dict[int, Workspace] = {}
         self.ended = ctypes.c_int64()
         if call("cuDriverGetVersion") < _FIRST_USER_OBJECTS:
             return

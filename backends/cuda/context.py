@@ -86,7 +86,8 @@ class Allocation:
             with context.activate(), outside_capture():
                 self.address = int(call("cuMemAlloc", nbytes)) if nbytes else 0
         except (OutOfMemoryError, OverflowError):
-            raise OutOfMemoryError(f"cuda:{context.index} has no {nbytes:,} bytes free") from None
+            message = f"the GPU is full: cuda:{context.index} has no {nbytes:,} bytes free"
+            raise OutOfMemoryError(message) from None
 
     def __del__(self) -> None:
         if self.address:

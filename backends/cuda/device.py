@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from gemm_core.backends.cuda.captures import Captures
+from gemm_core.backends.cuda.captures import Captures, Workspace
 from gemm_core.backends.cuda.context import Context
 from gemm_core.backends.cuda.driver import api, call, outside_capture
 from gemm_core.backends.cuda.graphs import Graph, gpu_seconds
@@ -15,15 +15,16 @@ from gemm_core.errors import DeviceError
 from gemm_core.protocols import Action, Lane, Memory
 from gemm_core.steps import Kernel
 
-# PyTorch's pool has 32 streams of each priority.
-_STREAMS_PER_THREAD = 64
+# PyTorch's pool has 32 streams of each priority, and no workspace is larger than 32 MiB.
+_STREAMS_PER_THREAD, _BYTES_PER_THREAD = 64, 2**30
 _SMALLEST_WORKSPACE = 2**20
+_FIRST_STREAM_IDS = 12000
 
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
         # By stream, the least recently used first. They are freed when the thread ends.
-        self.workspaces: dict[int, tuple[int, Memory]] = {}
+        self.workspaces: dict[int, Workspace] = {}
 
 
 class _Lane:
@@ -67,6 +68,7 @@ class CudaGpu(Context):
         self._held_lock = threading.Lock()
         self._captures = Captures()
         self._thread = _PerThread()
+        self._has_ids = call("cuDriverGetVersion") >= _FIRST_STREAM_IDS
 
     def prepare(self, step: Kernel) -> Action:
         return prepare_step(step, self.index)
@@ -84,17 +86,20 @@ class CudaGpu(Context):
         # Each graph has its own, because two of them may be replayed at once.
         capture = self._captures.on(stream) if self.is_capturing(stream) else None
         workspaces = capture.workspaces if capture else self._thread.workspaces
-        entry = workspaces.get(stream)
-        if entry is None or entry[0] < nbytes:
+        # A destroyed stream's work goes on, and the driver may give its handle to a new one.
+        owner = call("cuStreamGetId", stream) if stream and self._has_ids and not capture else 0
+        entry = workspaces.pop(stream, None)
+        if entry is None or entry.nbytes < nbytes or entry.owner != int(owner):
             size = 1 << (max(nbytes, _SMALLEST_WORKSPACE) - 1).bit_length()
-            entry = size, self.allocate(size)
+            while len(workspaces) >= _STREAMS_PER_THREAD or (
+                size + sum(each.nbytes for each in workspaces.values()) > _BYTES_PER_THREAD
+            ):
+                del workspaces[next(iter(workspaces))]
+            entry = Workspace(self.allocate(size), size, int(owner))
             if capture:
                 capture.owned.append(entry)
-        workspaces.pop(stream, None)
         workspaces[stream] = entry
-        if len(workspaces) > _STREAMS_PER_THREAD:
-            del workspaces[next(iter(workspaces))]
-        return entry[1]
+        return entry.memory
 
     def upload(self, dst: int, src: int, nbytes: int, stream: int) -> None:
         # The caller's memory may be pinned, and then the copy would return before reading it.

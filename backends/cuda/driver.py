@@ -1,5 +1,6 @@
 """The CUDA driver, through cuda.bindings, which is imported only when a GPU is wanted."""
 
+import ctypes
 import importlib
 import os
 import re
@@ -14,13 +15,14 @@ from gemm_core.versions import Version
 
 # After these the context is dead, and the call that reports one is seldom the one that caused it.
 _STICKY = (
-    "ILLEGAL_",
-    "MISALIGNED_ADDRESS",
-    "LAUNCH_FAILED",
-    "ASSERT",
-    "HARDWARE_STACK",
-    "INVALID_PC",
-)
+    "ILLEGAL_", "MISALIGNED_ADDRESS", "LAUNCH_FAILED", "LAUNCH_TIMEOUT", "ASSERT", "HARDWARE_STACK",
+    "INVALID_PC", "INVALID_ADDRESS_SPACE", "ECC_UNCORRECTABLE",
+)  # fmt: skip
+FORKED = "this process was forked from one that had started CUDA: start it with `spawn`"
+# cuBLAS loads each kernel when it is first used, and wants room for that and for its handles.
+_NEARLY_FULL = 256 * 2**20
+_PER_THREAD_STREAM = 2
+_NOT_INITIALIZED = 3
 
 
 @cache
@@ -28,17 +30,37 @@ def api() -> Any:
     return importlib.import_module("cuda.bindings.driver")
 
 
-def fail(routine: str, status: Any) -> DeviceError:
-    message = f"{routine} failed with {status.name}"
+def _cause(status: Any) -> str | None:
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
-        return OutOfMemoryError(f"{message}: the GPU is full")
+        return "the GPU is full"
     if status.name == "CUDA_ERROR_NOT_INITIALIZED":
-        message += ": a forked child cannot use its parent's GPU, so start it with `spawn`"
+        return FORKED
     if any(word in status.name for word in _STICKY):
-        message += (
-            ": a kernel of this process has crashed, and the GPU is unusable until it restarts"
-        )
-    return DeviceError(message)
+        return "an earlier kernel crashed, and the GPU is unusable until this process restarts"
+    return None
+
+
+def fail(routine: str, status: Any) -> DeviceError:
+    kind = OutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceError
+    return kind(": ".join(filter(None, (f"{routine} failed with {status.name}", _cause(status)))))
+
+
+def trouble() -> str | None:
+    """What is wrong with the current context, if anything. cuBLAS's statuses do not tell."""
+    try:
+        with outside_capture():
+            # A crash shows only in calls that look at the work on a stream.
+            status = api().cuStreamQuery(_PER_THREAD_STREAM)[0]
+            free = None if _cause(status) else api().cuMemGetInfo()[1]
+    except DeviceError as problem:
+        return str(problem)
+    except (ImportError, RuntimeError, OSError):  # There is no driver to ask.
+        return None
+    if cause := _cause(status):
+        return f"{cause} ({status.name})"
+    if free is not None and free < _NEARLY_FULL:
+        return f"the GPU is full, with {free // 2**20} MiB free"
+    return None
 
 
 def call(routine: str, *arguments: Any) -> Any:
@@ -67,7 +89,16 @@ class Survey(NamedTuple):
     problem: str | None = None
 
 
+def _is_forked() -> bool:
+    """Whether a parent started the driver. cuda.bindings would crash as it looked up its calls."""
+    with suppress(OSError, AttributeError):
+        return bool(ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuInit(0) == _NOT_INITIALIZED)
+    return False
+
+
 def survey() -> Survey:
+    if _is_forked():
+        return Survey(problem=FORKED)
     version = _driver_version()
     try:
         api()
@@ -88,7 +119,8 @@ def survey() -> Survey:
     if not status and (count := call("cuDeviceGetCount")):
         return Survey(count, version, cuda)
     if status and status.name != "CUDA_ERROR_NO_DEVICE":
-        return Survey(0, version, cuda, f"the driver does not start ({status.name})")
+        reason = _cause(status) or "the driver does not start"
+        return Survey(0, version, cuda, f"{reason} ({status.name})")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     reason = "the driver sees no GPU" if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}"
     return Survey(0, version, cuda, reason)

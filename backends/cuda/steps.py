@@ -97,15 +97,9 @@ def _tiling(shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
     return batch * down * across, (rows, columns, log_width, down, across)
 
 
-def _runs_down(region: Region) -> bool:
-    """Whether neighbouring threads should take neighbouring rows, not columns."""
-    (_, rows, columns), (_, down, across) = region.shape, region.strides
-    return rows > 1 and (columns == 1 or abs(down) < abs(across))
-
-
 def _epilogue(step: Epilogue, index: int) -> Action:
     regions: list[Any] = list(step[:-1])
-    if _runs_down(step.dst):
+    if step.dst.runs_down():
         regions = [each and each.transposed() for each in regions]
     blocks, tiling = _tiling(regions[1].shape)
     instance = f"epilogue<{(step.src or step.dst).dtype}, {step.dst.dtype}>"
@@ -116,7 +110,7 @@ def _epilogue(step: Epilogue, index: int) -> Action:
 def _max_exponent(step: MaxExponent, index: int) -> Action:
     batch, lines, length = step.src.shape
     # A thread reads _RUN values of a line; where lines are contiguous, a warp shares each one.
-    team = 1 if _runs_down(step.src) else 32
+    team = 1 if step.src.runs_down() else 32
     runs = -(-length // (_RUN * team))
     blocks = -(-batch * lines * runs * team // THREADS)
     regions = [step.src, step.minus and _spread(step.minus, 1), _spread(step.dst, 2)]
@@ -133,7 +127,7 @@ def _max_exponent(step: MaxExponent, index: int) -> Action:
 
 def _split(step: Split, index: int) -> Action:
     regions = [step.src, _spread(step.lines, 2), _spread(step.shifts, 1), *step.high, step.low]
-    if _runs_down(step.low):
+    if step.low.runs_down():
         regions = [each.transposed() for each in regions]
     blocks, tiling = _tiling(regions[-1].shape)
     fixed = (*tiling, *regions[0].shape[1:], step.src.neg, SPLIT_EXPONENT)

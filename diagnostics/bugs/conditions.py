@@ -5,7 +5,7 @@ from typing import Any
 
 from gemm_core.backends.cublas.bug_table import Bug, passes
 from gemm_core.environment import Environment
-from gemm_core.spec import GemmSpec, Stored
+from gemm_core.spec import GemmSpec, Stored, stored
 
 _WIDEST_ELEMENT = 16
 
@@ -19,18 +19,18 @@ def _n(spec: GemmSpec) -> int:
 
 
 def _input(spec: GemmSpec, index: int) -> Stored:
-    return spec.stored()[index if spec.layout == "col" else 1 - index]
+    return stored(spec)[index if spec.layout == "col" else 1 - index]
 
 
 def _ld_bytes(spec: GemmSpec) -> int:
     # Every first call on Hopper asks this. Small values need not be exact, and `stored` is slow.
     bound = max(spec.lda, spec.ldb, spec.ldc) * _WIDEST_ELEMENT
-    return bound if bound < 2**31 else max(each.ld * each.itemsize for each in spec.stored())
+    return bound if bound < 2**31 else max(each.ld * each.itemsize for each in stored(spec))
 
 
 def _shared_bytes(spec: GemmSpec) -> int:
     """The size of the smallest input whose matrices overlap, or 0."""
-    shared = [each for each in spec.stored()[:2] if each.stride < each.span(1)]
+    shared = [each for each in stored(spec)[:2] if each.stride < each.span(1)]
     return min((each.span(spec.batch) * each.itemsize for each in shared), default=0)
 
 
@@ -53,7 +53,7 @@ FACTS: dict[str, Callable[[GemmSpec, Environment], Any]] = {
     "a_along_k": lambda spec, env: _input(spec, 0).width_name == "k",
     "b_along_k": lambda spec, env: _input(spec, 1).width_name == "k",
     "a_elements": lambda spec, env: _input(spec, 0).ld * _input(spec, 0).lines,
-    "span": lambda spec, env: max(each.span(1) for each in spec.stored()),
+    "span": lambda spec, env: max(each.span(1) for each in stored(spec)),
     "ld_bytes": lambda spec, env: _ld_bytes(spec),
     "shared_bytes": lambda spec, env: _shared_bytes(spec),
     "result_reals": lambda spec, env: 2 * spec.m * spec.n + _m(spec),

@@ -5,7 +5,7 @@ from gemm_core.diagnostics.rules.text import MANUAL, Results, RuleText, unknowns
 from gemm_core.dtypes import INT32_MAX
 from gemm_core.environment import Environment
 from gemm_core.findings import error, info
-from gemm_core.spec import GemmSpec, has_product
+from gemm_core.spec import GemmSpec, has_product, stored
 
 _CUDA90_LARGEST = 2**21
 
@@ -20,7 +20,7 @@ def int32_overflow(spec: GemmSpec, env: Environment) -> Results:
             "Use the _64 calls (CUDA 12.3 or later), or multiply in pieces.",
         )
         return
-    for matrix in spec.stored():
+    for matrix in stored(spec):
         if (span := matrix.span(spec.batch)) > INT32_MAX:
             message = f"{matrix.name} spans {span:,} elements, which is legal, but past int32"
             yield info("int32-overflow", message, "Index it with 64 bits in your own kernels.")

@@ -51,7 +51,8 @@ class CupyAdapter(Adapter):
         try:
             block = cupy.cuda.alloc(nbytes)
         except cupy.cuda.memory.OutOfMemoryError as problem:
-            raise OutOfMemoryError(f"CuPy has no {nbytes:,} bytes for scratch") from problem
+            message = f"the GPU is full: CuPy has no {nbytes:,} bytes for scratch"
+            raise OutOfMemoryError(message) from problem
         return Borrowed(block.ptr, block)
 
     def current_stream(self, device: int) -> int:

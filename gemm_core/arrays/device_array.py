@@ -9,7 +9,7 @@ import numpy as np
 
 from gemm_core import registry
 from gemm_core.arrays import dlpack
-from gemm_core.arrays.adapter import Adapter, Operand
+from gemm_core.arrays.adapter import Adapter, Glance, Operand
 from gemm_core.arrays.host import NUMPY
 from gemm_core.dtypes import DTYPES, dtype_name
 from gemm_core.environment import parse_device
@@ -171,8 +171,22 @@ class DeviceArray:
         return capsule
 
 
+def _glance(a: Any, b: Any, out: Any) -> Glance | None:
+    kind: tuple[Any, ...] = ()
+    layouts: tuple[Any, ...] = ()
+    for array in (a, b) if out is None else (a, b, out):
+        if type(array) is not DeviceArray:
+            return None
+        kind += array._region.dtype, array.device
+        layouts += array._region.shape, array._region.strides
+    return (kind, layouts), a._address, b._address, 0 if out is None else out._address, ()
+
+
 class DeviceArrayAdapter(Adapter):
-    waits = False
+    waits = byte_strides = False
+
+    def __init__(self) -> None:
+        self.glance = _glance
 
     def read(self, array: DeviceArray, buffer: Buffer) -> Operand:
         region = array._region._replace(buffer=buffer)

@@ -2,12 +2,11 @@
 
 import pkgutil
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gemm_core.arrays.adapter import Adapter, Glance, name_of
+from gemm_core.arrays.adapter import Adapter, name_of
 from gemm_core.arrays.device_array import DEVICE_ARRAYS, DeviceArray
 from gemm_core.arrays.foreign import CUDA_INTERFACE, DLPACK
 from gemm_core.arrays.host import NUMPY
@@ -21,8 +20,8 @@ _FRAMEWORKS = (
     ("jax", ("jax:Array", "jax.core:Tracer"), "gemm_core.arrays.jax_arrays:JAX"),
 )
 _adapters: dict[type, Adapter] = {np.ndarray: NUMPY, DeviceArray: DEVICE_ARRAYS}
-# By the type of `a`, for the types seen so far that have one.
-GLANCES: dict[type, Callable[[Any, Any, Any], Glance | None] | None] = {np.ndarray: NUMPY.glance}
+# By the type of `a`, for the types seen so far.
+GLANCES = {kind: adapter.glance for kind, adapter in _adapters.items()}
 
 
 def adapter_for(array: Any, buffer: Buffer) -> Adapter:
@@ -32,9 +31,7 @@ def adapter_for(array: Any, buffer: Buffer) -> Adapter:
     for module, classes, name in _FRAMEWORKS:
         if sys.modules.get(module) and isinstance(array, tuple(map(pkgutil.resolve_name, classes))):
             adapter: Adapter = pkgutil.resolve_name(name)
-            _adapters[kind] = adapter
-            if adapter.glance:
-                GLANCES[kind] = adapter.glance
+            _adapters[kind], GLANCES[kind] = adapter, adapter.glance
             return adapter
     if isinstance(array, np.ndarray | np.generic | list | tuple | memoryview):
         return NUMPY
@@ -46,6 +43,7 @@ def adapter_for(array: Any, buffer: Buffer) -> Adapter:
         return NUMPY
     hint = "For raw addresses, use plan(spec)." if isinstance(array, int) else "Try numpy.asarray."
     raise OperandError(
-        f"{name_of(buffer)} is a {kind.__name__}, not an array: give a NumPy, PyTorch, CuPy or "
-        f"JAX array, a list, or anything with __dlpack__ or __cuda_array_interface__. {hint}"
+        f"{name_of(buffer)} has type {kind.__name__}, which is not an array: give a NumPy, "
+        "PyTorch, CuPy or JAX array, a list, or anything with __dlpack__ or "
+        f"__cuda_array_interface__. {hint}"
     )

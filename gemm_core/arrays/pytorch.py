@@ -6,14 +6,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from gemm_core.arrays.adapter import (
-    Adapter,
-    Borrowed,
-    Glance,
-    Operand,
-    name_of,
-    unsupported_dtype,
-)
+from gemm_core.arrays.adapter import Adapter, Borrowed, Operand, name_of, unsupported_dtype
+from gemm_core.arrays.pytorch_glance import glance
 from gemm_core.dtypes import DTYPES
 from gemm_core.errors import OperandError, OutOfMemoryError
 from gemm_core.protocols import Gpu, Memory
@@ -21,47 +15,14 @@ from gemm_core.steps import Buffer, Region
 
 TYPES = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
 _NAMES = {dtype: name for name, dtype in TYPES.items()}
-_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
-_grad_enabled, _any_autocast = torch.is_grad_enabled, torch._C._is_any_autocast_enabled
-_dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-
-
-def _glance(a: Any, b: Any, out: Any) -> Glance | None:
-    # Conjugate views need no look here: complex calls never take the shortcut.
-    if type(a) not in _PLAIN or type(b) not in _PLAIN:
-        return None
-    if forward_ad._current_level >= 0 or _dispatch_modes() or _is_tracing():
-        return None
-    try:
-        if ((a.requires_grad or b.requires_grad) and _grad_enabled()) or a.is_neg() or b.is_neg():
-            return None
-        if out is None:
-            if _any_autocast():
-                return None
-            key = (
-                (a.dtype, a.get_device(), b.dtype, b.get_device()),
-                (a.shape, a.stride(), b.shape, b.stride()),
-            )
-            return key, a.data_ptr(), b.data_ptr(), 0, ()
-        if type(out) not in _PLAIN or out.requires_grad or out.is_neg():
-            return None
-        return (
-            (
-                (a.dtype, a.get_device(), b.dtype, b.get_device(), out.dtype, out.get_device()),
-                (a.shape, a.stride(), b.shape, b.stride(), out.shape, out.stride()),
-            ),
-            a.data_ptr(), b.data_ptr(), out.data_ptr(), (),
-        )  # fmt: skip
-    except RuntimeError:  # Sparse, nested or wrapped: `read` explains.
-        return None
 
 
 class TorchAdapter(Adapter):
     waits = byte_strides = False
 
     def __init__(self) -> None:
-        self.glance = _glance
+        self.glance = glance
         # The public ways to do these two take a large part of a small call.
         if hasattr(torch._C, "_cuda_getCurrentRawStream"):
             self.current_stream = torch._C._cuda_getCurrentRawStream  # type: ignore[method-assign]
@@ -77,14 +38,14 @@ class TorchAdapter(Adapter):
             raise OperandError(f"{name} is a sparse or nested tensor: give a dense one")
         if array.dtype not in _NAMES:
             raise unsupported_dtype(buffer, array.dtype, "{}.to(torch.float32)")
-        if _is_tracing() or torch._C._get_dispatch_mode(_PROXY_MODE) is not None:
+        if torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY_MODE) is not None:
             raise OperandError(f"{name} is being traced, and a plan would leave no trace: use gemm")
         dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
         if dual:
             raise OperandError(
                 f"{name} has a forward-mode gradient, which gemm would lose: use torch.matmul"
             )
-        if array.requires_grad and _grad_enabled():
+        if array.requires_grad and torch.is_grad_enabled():
             raise OperandError(
                 f"{name} requires a gradient, which a plan or a call with out would lose: "
                 f"use gemm without out, {name}.detach() or torch.no_grad()"
@@ -121,7 +82,8 @@ class TorchAdapter(Adapter):
         try:
             block = torch.empty(nbytes, dtype=torch.uint8, device=gpu.index)
         except torch.cuda.OutOfMemoryError as problem:
-            raise OutOfMemoryError(f"PyTorch has no {nbytes:,} bytes for scratch") from problem
+            message = f"the GPU is full: PyTorch has no {nbytes:,} bytes for scratch"
+            raise OutOfMemoryError(message) from problem
         return Borrowed(block.data_ptr(), block)
 
     def current_stream(self, device: int) -> int:

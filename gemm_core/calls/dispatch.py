@@ -64,7 +64,7 @@ def machine_for(options: Options) -> Environment:
 def request_for(spec: GemmSpec, env: Environment | None, options: Options) -> Request:
     if not isinstance(spec, GemmSpec):
         raise OperandError(
-            f"spec is a {type(spec).__name__}: give a GemmSpec, or use plan_for on arrays"
+            f"spec has type {type(spec).__name__}: give a GemmSpec, or use plan_for on arrays"
         )
     if env is None:
         return Request(spec, machine_for(options), options)

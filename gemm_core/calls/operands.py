@@ -1,8 +1,12 @@
 """Reads the arguments of one call, and refuses those that cannot go together."""
 
+import ctypes
 import operator
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from gemm_core import registry
 from gemm_core.arrays.adapter import Adapter, Operand, name_of
 from gemm_core.arrays.foreign import gpu_of
 from gemm_core.arrays.host import NUMPY, array_from_list
@@ -66,6 +70,9 @@ def read_call(
     out_dtype: Any = None,
 ) -> Call:
     """`expected` is what a plan's spec says of each buffer. Only with it are addresses taken."""
+    if expected is not None:
+        plain = map(_plain_address, arguments[: len(_ARRAYS)])
+        arguments = Arguments._make((*plain, *arguments[len(_ARRAYS) :]))
     alpha = number("alpha", arguments.alpha)
     beta = (
         int(arguments.c is not None) if arguments.beta is None else number("beta", arguments.beta)
@@ -105,6 +112,15 @@ def read_call(
     if c and out and c.address == out.address and _elements(c.region) == _elements(out.region):
         del operands[Buffer.C]  # It is out itself, which beta scales in place.
     return Call(operands, lead, alpha, beta, scaled, _stream_handle(arguments.stream, lead))
+
+
+def _plain_address(value: Any) -> Any:
+    """An int, if it is an address as ctypes, NumPy or cuda.bindings holds one."""
+    if isinstance(value, ctypes.c_void_p):
+        return value.value or 0
+    if isinstance(value, np.uint64 | np.int64) or type(value).__name__ == "CUdeviceptr":
+        return int(value)
+    return value
 
 
 def _elements(region: Region) -> Region:
@@ -189,9 +205,10 @@ def check_places(operands: Operands, options: Options) -> None:
                 f"{name_of(buffer)} is at {operand.address:#x}, which is not a multiple of its "
                 f"{size}-byte elements: pass an aligned copy"
             )
-    if device is not None and (
-        options.device_kind == "cpu" or options.device_index not in (None, device)
-    ):
+    if device is None:
+        return
+    registry.gpus().device(device)  # Raises if we cannot use that GPU.
+    if options.device_kind == "cpu" or options.device_index not in (None, device):
         wanted = _place(options.device_index)
         raise OperandError(f"the arrays are on cuda:{device}, but this runs on {wanted}: move them")
 

@@ -37,6 +37,8 @@ class Precedent(NamedTuple):
         regions, given = list(old.regions), iter(layouts)
         for each in filter(None, old.regions):
             buffer, dtype, shape, strides = each.buffer, each.dtype, tuple(next(given)), next(given)
+            if 0 in shape or min(strides, default=0) < 0:
+                return None  # These get no shortcut, and would be planned here on every call.
             if not adapter.byte_strides:
                 regions[buffer] = Region(buffer, 0, dtype, shape, strides)
             elif region := region_from_bytes(buffer, dtype, shape, strides):

@@ -14,6 +14,7 @@ import numpy as np
 from gemm_core import registry
 from gemm_core.arrays.adapter import Adapter, Glance
 from gemm_core.arrays.host import NUMPY
+from gemm_core.arrays.lookup import GLANCES
 from gemm_core.calls.framing import Geometry
 from gemm_core.calls.launching import Job, run_with_scratch
 from gemm_core.calls.lowering import Wishes
@@ -28,12 +29,16 @@ Shortcut = Callable[[Glance, Any, Any, Any, Any], Any]
 _NUMBERS = (int, float)
 
 
-def with_vectors(
-    seen: Glance, glance: Callable[[Any, Any, Any], Glance | None], a: Any, *vectors: Any
-) -> Glance | None:
-    """A glance that takes in the bias and the scales too."""
+def glance_at(a: Any, b: Any, out: Any, bias: Any, a_scale: Any, b_scale: Any) -> Glance | None:
+    """None unless all are ordinary arrays of one library."""
+    glance = GLANCES.get(type(a))
+    if glance is None:
+        return None
+    seen = glance(a, b, out)
+    if seen is None or bias is a_scale is b_scale is None:
+        return seen
     (kind, layouts), addresses = seen[0], []
-    for vector in vectors:
+    for vector in (bias, a_scale, b_scale):
         if vector is None:
             kind = kind, None
             addresses.append(0)

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from itertools import chain, pairwise
 from typing import Any
 
+from gemm_core.blocks import Block
 from gemm_core.errors import OutOfMemoryError
 from gemm_core.execution import Program
 from gemm_core.host.progress import reporting
@@ -13,7 +14,6 @@ from gemm_core.host.tiling import Feed, Tiling, choose_tiling, feeds_of
 from gemm_core.memory import as_numpy
 from gemm_core.planner import Choice, Decision, decide
 from gemm_core.protocols import Action, Gpu, Memory, Scalar
-from gemm_core.remedies.panels import Block
 from gemm_core.remedies.recipe import NO_VIEWS, plain_recipe
 from gemm_core.settings import SMALLEST_SCRATCH_LIMIT, settings
 from gemm_core.spec import derive
@@ -60,7 +60,7 @@ class _Prepared:
             self.programs[size] = Program(decision if decision.schedule else enforce(decision), gpu)
         self.nbytes = tiling.nbytes + max(each.scratch_bytes for each in self.programs.values())
         if budget is not None and self.nbytes > budget:
-            raise OutOfMemoryError(f"the GPU has {budget:,} bytes for us, too few for any tile")
+            raise OutOfMemoryError(f"the GPU is full: no tile fits in {budget:,} bytes")
 
 
 class _Slots:

@@ -1,12 +1,10 @@
 """Cuts a product of host arrays into tiles that overlap their transfers and fit a budget."""
 
-from collections.abc import Iterator
-from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from gemm_core.blocks import Block, Grid
 from gemm_core.dtypes import DTYPES, sum_dtype
-from gemm_core.remedies.panels import Block
 from gemm_core.remedies.recipe import Recipe
 from gemm_core.steps import Buffer, Region, round_up
 
@@ -36,9 +34,7 @@ class Feed(NamedTuple):
     @property
     def turned(self) -> bool:
         """Whether its tiles travel column by column, as they lie on the host."""
-        (_, rows, columns), (_, down, across) = self.region.shape, self.region.strides
-        is_input = self.role in (Buffer.A, Buffer.B)
-        return is_input and rows > 1 and (columns == 1 or abs(down) < abs(across))
+        return self.role in (Buffer.A, Buffer.B) and self.region.runs_down()
 
 
 def feeds_of(recipe: Recipe) -> list[Feed]:
@@ -61,12 +57,12 @@ def feeds_of(recipe: Recipe) -> list[Feed]:
     return feeds
 
 
-class Tiling:
+class Tiling(Grid):
     """Where each operand's tiles lie on the GPU, for blocks of one size."""
 
     def __init__(self, recipe: Recipe, block: Block) -> None:
         spec = recipe.spec
-        self.whole, self.block = Block(spec.batch, spec.m, spec.n, spec.k), block
+        super().__init__(Block(spec.batch, spec.m, spec.n, spec.k), block)
         self.in_pieces = block.k < spec.k
         # Pieces of k are added up in the compute type, and finished once.
         self.sum_dtype = spec.out_dtype
@@ -90,23 +86,6 @@ class Tiling:
         offset = self.nbytes
         self.nbytes += round_up(elements * DTYPES[dtype].size, 256)
         return offset
-
-    def _axes(self) -> list[range]:
-        return [range(0, extent, size) for extent, size in zip(self.whole, self.block, strict=True)]
-
-    def __len__(self) -> int:
-        return prod(map(len, self._axes()))
-
-    def __iter__(self) -> Iterator[tuple[Block, Block]]:
-        """The start and the size of each step; k changes fastest."""
-        for start in product(*self._axes()):
-            left = [extent - done for extent, done in zip(self.whole, start, strict=True)]
-            yield Block(*start), Block(*map(min, self.block, left))
-
-    def sizes(self) -> Iterator[Block]:
-        pairs = zip(self.whole, self.block, strict=True)
-        for size in product(*({size, extent % size or size} for extent, size in pairs)):
-            yield Block(*size)
 
 
 def _cut(block: Block, whole: Block, axis: str, pieces: int) -> Block:

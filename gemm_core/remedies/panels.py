@@ -1,11 +1,10 @@
 """Turns a recipe into steps, in blocks small enough for the scratch limit."""
 
 from collections.abc import Iterator
-from itertools import product
 from math import gcd
-from typing import NamedTuple
 
 from gemm_core.alignment import ALIGNMENT
+from gemm_core.blocks import Block, Grid
 from gemm_core.dtypes import DTYPES, sum_dtype
 from gemm_core.remedies.recipe import Recipe
 from gemm_core.remedies.split import SplitScratch
@@ -13,15 +12,6 @@ from gemm_core.spec import GemmSpec, derive, has_epilogue
 from gemm_core.steps import Arena, Copy, CopyPair, Epilogue, Multiply, Region, Step, round_up
 
 _SMALLEST_BLOCK = 16
-
-
-class Block(NamedTuple):
-    """Extents, or starts, along the four axes of a GEMM."""
-
-    batch: int
-    m: int
-    n: int
-    k: int
 
 
 class _Layout:
@@ -138,12 +128,8 @@ class Panels:
         self._layout = layout = _fit(recipe, self._whole)
         self.scratch_bytes = layout.arena.size
         self._alignment = self._common_alignment()
-        # Along each axis a block is whole, or the remainder.
-        extents = [
-            dict.fromkeys((size, extent % size or size))
-            for extent, size in zip(self._whole, layout.block, strict=True)
-        ]
-        self._specs = {size: self._spec(Block(*size)) for size in product(*extents)}
+        self._grid = Grid(self._whole, layout.block)
+        self._specs = {size: self._spec(size) for size in self._grid.sizes()}
         self.specs = tuple(dict.fromkeys(self._specs.values()))
 
     def _common_alignment(self) -> int:
@@ -198,17 +184,11 @@ class Panels:
             scaling=spec.scaling if fused else None,
         )
 
-    def _pieces(self, axis: int) -> Iterator[tuple[int, int]]:
-        extent, size = self._whole[axis], self._layout.block[axis]
-        return ((start, min(size, extent - start)) for start in range(0, extent, size))
-
     def steps(self) -> Iterator[Step]:
         held: dict[int, Copy] = {}
-        for first, batch in self._pieces(0):
-            for row, m in self._pieces(1):
-                for column, n in self._pieces(2):
-                    start, size = Block(first, row, column, 0), Block(batch, m, n, self._whole.k)
-                    yield from self._block_steps(start, size, held)
+        whole, block = self._whole, self._layout.block
+        for start, size in Grid(whole, Block(block.batch, block.m, block.n, whole.k)):
+            yield from self._block_steps(start, size, held)
 
     def _block_steps(self, start: Block, size: Block, held: dict[int, Copy]) -> Iterator[Step]:
         recipe, layout = self._recipe, self._layout
@@ -225,7 +205,7 @@ class Panels:
 
         if layout.split:
             yield from layout.split.measure(a, b)
-        for offset, k in self._pieces(3):
+        for offset, k in self._grid.pieces(3):
             piece = size._replace(k=k)
             spec, padded = self._specs[piece], layout.padded(piece)
             left = a.block((0, 0, offset), (size.batch, size.m, k))

@@ -3,7 +3,7 @@
 from gemm_core.dtypes import INT32_MAX
 from gemm_core.remedies.epilogue import without_epilogue
 from gemm_core.remedies.recipe import Recipe, Situation
-from gemm_core.spec import derive
+from gemm_core.spec import derive, stored
 
 # CUDA 9.0 goes wrong above 2^21, and many cuBLASLt kernels stop at a batch of 65,535.
 _LARGEST = (2**15, 2**21, 2**21, 2**21)
@@ -29,9 +29,9 @@ def tile(situation: Situation) -> Recipe | None:
 
     # Cutting never shrinks a leading dimension, so those that are too long need a copy.
     if situation.severity("K51") == "error":
-        distant = [each.name for each in spec.stored() if each.ld * each.itemsize > INT32_MAX]
+        distant = [each.name for each in stored(spec) if each.ld * each.itemsize > INT32_MAX]
     else:
-        distant = [each.name for each in spec.stored() if too_large and each.ld > INT32_MAX]
+        distant = [each.name for each in stored(spec) if too_large and each.ld > INT32_MAX]
     cut = too_large or spec.k > LONGEST_K or any(map(situation.severity, _SIZE_BUGS))
     if not (cut or distant or one_by_one):
         return None

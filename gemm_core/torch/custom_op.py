@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from gemm_core.arrays.pytorch import TORCH
 from gemm_core.calls import eager
 from gemm_core.calls.lowering import Wishes
 from gemm_core.calls.operands import Arguments, read_call
-from gemm_core.calls.shortcuts import with_vectors
+from gemm_core.calls.shortcuts import glance_at
 from gemm_core.errors import OperandError
 from gemm_core.options import Options, parse_options
 
@@ -70,10 +69,7 @@ def _kernel(a: Any, b: Any, c: Any, bias: Any, a_scale: Any, b_scale: Any, *rest
     wishes = Wishes(False, False, out_dtype, compute, activation, settings.algo)
     # Autograd and autocast have had their turn.
     with torch.no_grad(), torch._C._DisableAutocast():
-        glance = TORCH.glance
-        seen = glance(a, b, None) if glance and c is None else None
-        if glance and seen and (bias is not None or a_scale is not None or b_scale is not None):
-            seen = with_vectors(seen, glance, a, bias, a_scale, b_scale)
+        seen = glance_at(a, b, None, bias, a_scale, b_scale) if c is None else None
         key = ((seen[0][0], wishes, settings), seen[0][1]) if seen else None
         if seen and key:
             shortcut = eager.SHORTCUTS.get(key) or eager.new_shortcut(key, seen, alpha)

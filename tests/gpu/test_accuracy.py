@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from gemm_core import gemm, plan_for
@@ -34,12 +35,20 @@ def test_cublas_rounds_before_it_adds(torch, randn):
     assert torch.equal(result, twice)
 
 
-@pytest.mark.parametrize(("m", "k"), [(8, 25608), (16, 23056), (16, 21512)])
-def test_long_sums_that_k50_would_cut_short(torch, m, k):
-    a, b = torch.ones(m, k, device="cuda").bfloat16(), torch.zeros(k, 8, device="cuda").bfloat16()
-    b[-64:] = 1
-    assert (gemm(a, b) == 64).all()
-    assert (gemm(a, b.flip(0)) == 64).all()
+@pytest.mark.parametrize("backend", ["lt", "gemm_ex", "sgemm_ex_64"])
+def test_long_sums_that_k50_would_cut_short(torch, backend):
+    """Only the last terms are not zero. About one in 90 of these shapes would lose some."""
+    rng, wrong = np.random.default_rng(0), []
+    shapes = [(8, 8, 25608), (16, 8, 23056), (16, 8, 21512), (8, 8, 18824), (240, 240, 52808)]
+    shapes += (8 * rng.integers(1, (33, 33, 4096), (600, 3))).tolist()
+    for number, (m, n, k) in enumerate(shapes):
+        dtype = (torch.bfloat16, torch.float16)[number % 7 == 6]
+        a, b = torch.ones(m, k, device="cuda", dtype=dtype), torch.zeros(k, n, device="cuda", dtype=dtype)  # fmt: skip
+        b[-128:] = 1
+        b = b.T.contiguous().T if number % 2 and number > 4 else b
+        if not (gemm(a, b, backend=backend) == min(k, 128)).all():
+            wrong.append((m, n, k))
+    assert not wrong
 
 
 def test_split_is_as_accurate_as_float32(torch, randn, error):

@@ -1,8 +1,6 @@
 """Streams, threads, graphs and lifetimes."""
 
 import gc
-import subprocess
-import sys
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -80,21 +78,6 @@ def test_jax_results_that_are_still_in_the_making():
 
 
 @pytest.mark.parametrize("backend", ["lt", "gemm_ex"])
-def test_threads_on_their_own_streams(torch, randn, error, backend):
-    def work(index):
-        worst = 0
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for m, n, k in SHAPES * 3:
-                a, b, bias = randn(m, k), randn(k, n), torch.full((n,), index, device="cuda")
-                result = gemm(a, b, bias=bias.float(), out_dtype="float32", backend=backend)
-                worst = max(worst, error(result - index, a, b))
-        return worst
-
-    with ThreadPoolExecutor(8) as pool:
-        assert max(pool.map(work, range(16))) < 1e-4
-
-
-@pytest.mark.parametrize("backend", ["lt", "gemm_ex"])
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)
 def test_inside_a_capture_by_a_thread_that_then_ends(torch, randn, error, backend, m, n, k):
     a, b, graph = randn(m, k), randn(k, n), torch.cuda.CUDAGraph()
@@ -135,7 +118,7 @@ def test_a_graph_takes_its_workspace_with_it(torch, randn):
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         gemm(a, b, backend="gemm_ex")
     captures = registry.gpus().device(None)._captures._by_id
-    workspace = weakref.ref(captures[max(captures)].owned[0][1])
+    workspace = weakref.ref(captures[max(captures)].owned[0].memory)
     gemm(a, b, c=b[0])
     assert workspace()
     del graph
@@ -178,19 +161,6 @@ def test_our_own_arrays_wait_only_if_others_have_their_address(torch):
         torch.cuda._sleep(NAP)
     del result, tensor
     assert stream.query()
-
-
-def test_a_forked_child_falls_back_on_the_cpu():
-    program = """
-import os, numpy, gemm_core
-x = numpy.ones((4096, 4096), "f4")
-assert gemm_core.plan_for(x, x).backend != "numpy"
-gemm_core.gemm(x, x)
-if not os.fork():
-    os._exit(0 if (gemm_core.gemm(x, x) == 4096).all() else 1)
-assert os.wait()[1] == 0
-"""
-    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
 
 
 def test_inside_a_cupy_capture(torch, randn, error):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemm_core import gemm
+from gemm_core import IncompatibleError, gemm
 from gemm_core.dtypes import DTYPES, FP8
 from gemm_core.steps import packed_strides
 from tests.support.kinds import Numpy
@@ -18,6 +18,7 @@ class Types(NamedTuple):
     out_dtype: str
     compute: str | None = None
     scaled: bool = False
+    b_dtype: str | None = None
 
 
 _LEGACY = [Types(name, name) for name in ("float32", "float64", "complex64", "complex128")]
@@ -51,7 +52,7 @@ class Placed:
     def __init__(self, rng, kind, values, plain=False):
         self.kind, self.flat = kind, None
         if not kind.has_views:
-            self.array = kind.put(values)
+            self.array = kind.put(values.copy())
             return
         shape, axes = values.shape, list(range(values.ndim))
         style = (
@@ -69,7 +70,7 @@ class Placed:
             room[-1] += pick(rng, 0, 0, 1, -room[-1] % 16)
         strides, offset = [0] * len(shape), GUARD + (0 if plain else pick(rng, 0, 0, 0, 1, 4))
         for axis, step, stride in zip(axes, steps, packed_strides(tuple(room)), strict=True):
-            strides[axis] = step * stride
+            strides[axis] = step * stride if values.strides[axis] or not values.size else 0
             if style == "any" and kind.has_negative_strides and shape[axis] and rng.random() < 0.3:
                 offset += (shape[axis] - 1) * strides[axis]
                 strides[axis] *= -1
@@ -91,18 +92,21 @@ class Placed:
         return values
 
 
-def check_random_call(rng, kind, types, backend=None, largest=40):
-    def extent():
+def check_random_call(rng, kind, types, backend=None, largest=(40, 40, 40), remedies=True):
+    """`largest` bounds m, n and k."""
+
+    def extent(most):
         return int(
-            pick(
-                rng,
-                1,
-                *rng.integers(1, largest + 1, 3),
-                *16 * rng.integers(1, largest // 16 + 1, 3),
-            )
+            pick(rng, 1, *rng.integers(1, most + 1, 3), *16 * rng.integers(1, most // 16 + 1, 3))
         )
 
-    m, n, k = (0 if rng.random() < 0.02 else extent() for _ in range(3))
+    def operand(shape, dtype):
+        if len(shape) < 2 or rng.random() > 0.03:
+            return random(rng, shape, dtype)
+        axis = rng.integers(len(shape))
+        return np.broadcast_to(random(rng, (*shape[:axis], 1, *shape[axis + 1 :]), dtype), shape)
+
+    m, n, k = (0 if rng.random() < 0.02 else extent(most) for most in largest)
     batches = [((), ())] * 4 + [
         ((3,), (3,)),
         ((3,), ()),
@@ -111,10 +115,13 @@ def check_random_call(rng, kind, types, backend=None, largest=40):
         ((2, 1), (3,)),
     ]
     a_batch, b_batch = ((), ()) if "sgemm" in (backend or "") else pick(rng, *batches)
-    a, b = random(rng, (*a_batch, m, k), types.dtype), random(rng, (*b_batch, k, n), types.dtype)
+    b_dtype = types.b_dtype or types.dtype
+    a, b = operand((*a_batch, m, k), types.dtype), operand((*b_batch, k, n), b_dtype)
     if not types.scaled and rng.random() < 0.1:
-        a, b = pick(rng, (random(rng, k, types.dtype), b), (a, random(rng, k, types.dtype)))
-    shape = np.matmul(np.zeros(a.shape), np.zeros(b.shape)).shape
+        a, b = pick(rng, (operand((k,), types.dtype), b), (a, operand((k,), b_dtype)))
+    shape = np.matmul(
+        np.zeros((*a.shape[:-1], 0)), np.zeros((*b.shape[:-2], 0, *b.shape[1:][-1:]))
+    ).shape
     out_kind, plain = DTYPES[types.out_dtype].kind, rng.random() < 0.3
     scalars = (
         (2, -3) if out_kind == "int" else (0.5, -1.25, 0.5 - 2j if out_kind == "complex" else 2)
@@ -148,12 +155,17 @@ def check_random_call(rng, kind, types, backend=None, largest=40):
     try:
         result = gemm(
             **arguments, **shared, **kind.options,
-            out=out and out.array, out_dtype=types.out_dtype, backend=backend,
+            out=out and out.array, out_dtype=types.out_dtype, backend=backend, remedies=remedies,
         )  # fmt: skip
         assert result is out.array if out else kind.is_result(result)
         actual = out.read() if out else kind.get(result)
         assert actual.dtype.name == types.out_dtype
         assert_product(actual, a, b, **{"c": old, **values}, **shared)
+        for name, given in {"a": a, "b": b, **values}.items():
+            assert placed[name].read().tobytes() == given.tobytes(), f"{name} was written"
+    except IncompatibleError:
+        assert not out or out.read().tobytes() == old.tobytes(), "a refused call wrote"
+        raise
     except Exception as problem:
         layouts = {
             name: getattr(each, "layout", None) for name, each in {**placed, "out": out}.items()
@@ -169,4 +181,4 @@ def check_conformance(kind, backend, calls_per_type, largest=40, seed=0):
     with kind.side_stream():
         for types in usable:
             for _ in range(calls_per_type):
-                check_random_call(rng, kind, types, backend, largest)
+                check_random_call(rng, kind, types, backend, (largest,) * 3)

@@ -60,6 +60,8 @@ def assert_product(
     allowed = allowed + 2**-24 * (out == "float16")
     assert result.shape == np.shape(expected)
     wrong = ~(abs(wide(result) - expected) <= allowed)
+    if out == "float16":  # From 65520 on, the right answer is infinity.
+        wrong &= ~(np.isinf(result) & (np.sign(result) * expected + allowed >= 65520))
     assert not wrong.any(), (
         f"{wrong.sum()} of {wrong.size} wrong, first at {np.argwhere(wrong)[:1]}: "
         f"{wide(result)[wrong][:3]} for {np.asarray(expected)[wrong][:3]}"

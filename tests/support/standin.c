@@ -11,10 +11,11 @@ enum { F32 = 0, F64 = 1, F16 = 2, I8 = 3, C32 = 4, C64 = 5, I32 = 10, BF16 = 14,
 enum { INVALID_VALUE = 7, NOT_SUPPORTED = 15 };
 typedef int64_t i64;
 
-int version[3], fail_status, skip_arithmetic, live_descriptors, handles_created;
+int version[3], fail_status, calls, failing_call, skip_arithmetic, live_descriptors, handles_created;
 char fail_routine[64], last_gemm[512];
 
-#define ENTER(name) if (!strcmp(name, fail_routine)) return fail_status
+/* Every call of one routine fails, or the one call that has this number. */
+#define ENTER(name) if (++calls == failing_call || !strcmp(name, fail_routine)) return fail_status
 
 static double small_float(unsigned bits, int exponent_bits, int mantissa_bits) {
     int exponent = bits >> mantissa_bits & ((1 << exponent_bits) - 1), bias = (1 << (exponent_bits - 1)) - 1;
@@ -154,7 +155,7 @@ static int create(Table **table, i64 a, i64 b, i64 c, i64 d) {
 #define DESCRIPTOR(kind) \
     int cublasLt##kind##SetAttribute(Table *table, int attribute, const void *value, size_t size) { \
         ENTER(__func__); memcpy(table->at + attribute, value, size); return 0; } \
-    int cublasLt##kind##Destroy(Table *table) { --live_descriptors; free(table); return 0; }
+    int cublasLt##kind##Destroy(Table *table) { --live_descriptors; free(table); ENTER(__func__); return 0; }
 DESCRIPTOR(MatmulDesc)
 DESCRIPTOR(MatrixLayout)
 DESCRIPTOR(MatmulPreference)

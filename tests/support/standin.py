@@ -128,7 +128,8 @@ class StandIn:
         self.library = ctypes.CDLL(path)
         (ctypes.c_int * 3).in_dll(self.library, "version")[:] = parse_version(cublas, 3)
         self.fail("", 0)
-        self.number("skip_arithmetic").value = 0
+        for name in ("skip_arithmetic", "calls", "failing_call"):
+            self.number(name).value = 0
         library.load.cache_clear()
         self._patch.setenv("GEMM_CORE_CUBLAS", path)
         self._patch.setattr(
@@ -137,6 +138,7 @@ class StandIn:
             lambda: driver.Survey(gpus, "580.1", (13, 0), None if gpus else "it sees no GPU"),
         )
         self._patch.setattr(driver, "identify", lambda _: (gpu, parse_version(capability_of(gpu))))
+        self._patch.setattr(driver, "trouble", lambda: None)
         self._patch.setattr(driver, "device_of", lambda address: 0)
         self._patch.setattr(driver, "current_device", lambda: 0)
         self._patch.setattr(machine, "CudaGpu", HostGpu)

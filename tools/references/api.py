@@ -11,7 +11,6 @@ from tools.references.source import Module, module
 PUBLIC_MODULES = ("gemm_core", "gemm_core.blas", "gemm_core.torch", "gemm_core.diagnostics")
 # Callers are handed the other classes, or build them from their fields.
 _CONSTRUCTED = {"DeviceArray"}
-_INTERNAL = {"GemmSpec.stored"}
 _PYDANTIC_BASES = {"BaseModel", "_Frozen"}
 _WIDTH = 96
 
@@ -71,7 +70,7 @@ def _entry(home: Module, node: ast.FunctionDef | ast.ClassDef) -> Iterator[str]:
     rows = [_field(home, node, each) for each in node.body if isinstance(each, ast.AnnAssign)]
     calls = []
     for name, method in methods.items():
-        if (name.startswith("_") and name != "__call__") or f"{node.name}.{name}" in _INTERNAL:
+        if name.startswith("_") and name != "__call__":
             continue
         if any(ast.unparse(each).endswith("property") for each in method.decorator_list):
             meaning = " ".join((ast.get_docstring(method) or "").split())
