@@ -16,9 +16,9 @@ PARTS = {
     part.__name__: part
     for part in (
         calls.repeat_calls, calls.first_calls, shapes.aligned, shapes.misaligned,
-        shapes.random_shapes, number_types.int8, number_types.split, number_types.float16,
-        number_types.long_k, host.host_rivals, host.host_choice, host.out_of_core,
-        shapes.rivals, models.gpt2,
+        shapes.random_shapes, number_types.int8, number_types.int8_to_float32, number_types.split,
+        number_types.float16, number_types.long_k, host.host_rivals, host.host_choice,
+        host.out_of_core, shapes.rivals, models.gpt2,
     )
 }  # fmt: skip
 _MOST_ROWS = 25

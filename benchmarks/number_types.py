@@ -33,6 +33,22 @@ def int8() -> Iterator[Row]:
         }
 
 
+def int8_to_float32() -> Iterator[Row]:
+    for m, n, k in ((4096, 4096, 4096), (32, 4096, 4096), (656, 656, 656), (32, 32, 2**18)):
+        a, b, out = operands(m, n, k, "NT", torch.float32)
+        a, b = ((each * 30).clamp(-128, 127).to(torch.int8) for each in (a, b))
+        ours = partial(gemm, a, b, out=out)
+        direct = partial(ours, remedies=False, ignore=["no-tensor-cores"])
+        times, expected = gpu_times({"direct": direct, "gemm": ours}), a.double() @ b.double()
+        yield {
+            "shape": f"{m} x {n} x {k} NT",
+            "direct, us": times["direct"],
+            "speed-up": times["direct"] / times["gemm"],
+            "direct error": _error(direct(), expected),
+            "gemm error": _error(ours(), expected),
+        }
+
+
 def split() -> Iterator[Row]:
     a, b, out = operands(_SIZE, _SIZE, _SIZE, "NN", torch.float32)
     ways: dict[str, Any] = {"torch.mm": partial(torch.mm, a, b, out=out)}

@@ -56,6 +56,22 @@ def test_lt_keeps_split_k_sums_in_float32(standin):
     assert standin.last_gemm["math"] == 2
 
 
+@pytest.mark.parametrize(
+    ("cublas", "k", "splits", "workspace_bytes"),
+    [("13.1.0", 4 * 640 + 1, 3, 256), ("13.1.0", 4 * 640, 4, 2**20), ("13.8.0", 4 * 640 + 1, 4, 2**20)],
+)  # fmt: skip
+def test_splits_that_would_lose_the_end_of_k_are_avoided(
+    standin, cublas, k, splits, workspace_bytes
+):
+    """K50. lt chooses other splits; the classic calls are left no room for those."""
+    standin.install("H100", cublas)
+    standin.number("most_splits").value = 4
+    gemm(ones(8, k), ones(k, 8), remedies=False)
+    assert standin.last_gemm["splits"] == splits
+    gemm(ones(8, k), ones(k, 8), remedies=False, backend="gemm_ex")
+    assert standin.last_gemm["workspace_bytes"] == workspace_bytes
+
+
 def test_hgemm_runs_only_when_asked_for(standin):
     with pytest.raises(IncompatibleError, match="Hgemm sums in fp16"):
         gemm(ones(8, 8), ones(8, 8), backend="legacy")

@@ -152,6 +152,7 @@ def test_pieces_of_k_are_not_summed_in_float16():
         ({"dtype": "int8"}, {}, "gemm_ex", ("relayout",)),
         ({"dtype": "int8", "k": 4095}, {}, "gemm_ex", ("relayout", "realign")),
         ({"dtype": "e4m3", "trans_b": True, "scaling": "vector"}, {}, "lt", ()),
+        ({"dtype": "int8", "out_dtype": "fp32"}, {}, "lt", ("widen",)),
         ({"dtype": "e4m3"}, {"gpu": "A100"}, "lt", ("widen",)),
         ({}, {"gpu": "P100", "cuda": "11.8"}, "gemm_ex", ("widen",)),
         ({"dtype": "fp16"}, {"gpu": "K80", "cuda": "10.2"}, "legacy", ("widen",)),

@@ -40,6 +40,7 @@ CASES = [
     ("int32-overflow", "error", {"batch": 2**31, "m": 1, "n": 1, "k": 1}, [{"batch": 2**31 - 1}]),
     ("int32-overflow", "info", {"m": 2**19}, [{"m": 2**19 - 1}]),
     ("no-tensor-cores", "warning", {"gpu": "GTX 1650 Ti"}, [{"gpu": "T4"}, {"dtype": "fp32"}]),
+    ("no-tensor-cores", "warning", {"dtype": "int8", "out_dtype": "fp32"}, [{"out_dtype": "int32"}, {"m": 8}, {"scaling": "tensor"}]),
     ("no-tensor-cores", "warning", {"gpu": "T400"}, [{"gpu": "RTX 2060"}]),
     ("no-tensor-cores", "warning", {"gpu": "T4", "dtype": "bf16"}, [{"gpu": "A10"}]),
     ("dtype-unsupported", "error", {**FP8, "gpu": "A100"}, [{"gpu": "L4"}]),

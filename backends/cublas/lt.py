@@ -163,6 +163,9 @@ def _unfusable(spec: GemmSpec, env: Environment) -> str | None:
         return f"a bias or an activation with compute {spec.compute}"
     if spec.dtype in FP8 and (spec.out_dtype == "float32" or spec.activation):
         return "an activation, or a float32 bias, for fp8"
+    # Its kernels for misaligned matrices round to 16 bits first, which doubles the error.
+    if spec.activation == "gelu_tanh" and spec.out_dtype in HALVES and misalignments(spec):
+        return "gelu_tanh for a misaligned 16-bit result"
     # Several versions drop the bias of a single row or column, or misplace it in a batch.
     if spec.batch > 1 or min(spec.m, spec.n, spec.k) == 1:
         return "a bias or an activation for a batch, or with a size of 1"

@@ -12,6 +12,9 @@ from gemm_core.sizeless import sizeless
 from gemm_core.spec import GemmSpec, has_product
 from gemm_core.versions import dotted
 
+# Below these rows and products, converting int8 costs as much as the slow kernel loses.
+_THINNEST, _FEWEST = 32, 2**28
+
 
 def dtype_unsupported(spec: GemmSpec, env: Environment) -> Results:
     if fault := undefined_product(spec):
@@ -51,7 +54,19 @@ def types(spec: GemmSpec, env: Environment) -> Results:
     yield from no_tensor_cores(spec, env)
 
 
-RULES = (types,)
+def int8_in_float32(spec: GemmSpec, env: Environment) -> Results:
+    if spec.dtype != "int8" or spec.compute == "int32" or spec.scaling or undefined_product(spec):
+        return
+    large = min(spec.m, spec.n) >= _THINNEST and spec.batch * spec.m * spec.n * spec.k >= _FEWEST
+    if large and env.capability and has_tensor_cores("int8", env.gpu, env.capability):
+        yield warning(
+            "no-tensor-cores",
+            "tensor cores sum int8 only in int32, and float32 sums take many times as long",
+            "Use out_dtype int32, or float16 inputs.",
+        )
+
+
+RULES = (types, int8_in_float32)
 TEXTS = (
     RuleText(
         "dtype-unsupported",
@@ -66,9 +81,11 @@ TEXTS = (
         "no-tensor-cores",
         "This GPU has no tensor cores for this type.",
         "The GEMM runs, but a narrow type buys little or no speed. The GTX 16 series and its "
-        "relatives have none, although they report compute capability 7.5.",
+        "relatives have none, although they report compute capability 7.5. No GPU has any for "
+        "int8 that is summed in float32.",
         "gemm-doctor check -m 4096 -n 4096 -k 4096 --dtype fp16 --gpu 'GTX 1650'",
-        "Use a type that this GPU has tensor cores for, or float32.",
+        "Use a type that this GPU has tensor cores for, or float32. The `widen` remedy runs such "
+        "int8 as float16.",
         (MANUAL,),
     ),
 )

@@ -1,6 +1,7 @@
-"""Widen: run a type that this GPU or cuBLAS lacks in one that holds every value of it."""
+"""Widen: run a type that this GPU or cuBLAS lacks, or runs slowly, in one that holds all of it."""
 
 from gemm_core.dtypes import FP8, PRODUCTS
+from gemm_core.gpus import has_tensor_cores
 from gemm_core.remedies.recipe import Recipe, Situation
 from gemm_core.spec import derive
 
@@ -9,10 +10,19 @@ def widen(situation: Situation) -> Recipe | None:
     recipe, spec, capability = situation.recipe, situation.multiply, situation.env.capability
     # Before Volta, cuBLAS has bfloat16 only in part (no batches), and no faster than float32.
     patchy = spec.dtype == "bfloat16" and capability is not None and capability < (7, 0)
-    if situation.severity("dtype-unsupported") != "error" and not patchy:
+    slow = (
+        spec.dtype == "int8"
+        and spec.compute != "int32"
+        and situation.severity("no-tensor-cores") is not None
+        and situation.effort != "direct"
+        and has_tensor_cores("int8", situation.env.gpu, capability or ())
+    )
+    if situation.severity("dtype-unsupported") != "error" and not (patchy or slow):
         return None
 
-    if spec.compute == "int32":
+    if slow:
+        candidates = ["float16"]
+    elif spec.compute == "int32":
         candidates = ["float64"]  # Exact, as the int32 sums would have been.
     elif spec.dtype in FP8:
         candidates = ["bfloat16"] if capability and capability >= (8, 0) else []

@@ -51,6 +51,14 @@ def test_long_sums_that_k50_would_cut_short(torch, backend):
     assert not wrong
 
 
+@pytest.mark.parametrize("n", [368, 369])
+def test_gelu_is_rounded_once(torch, n):
+    a, b = (torch.randint(-8, 9, shape, device="cuda").bfloat16() for shape in ((184, 16), (16, n)))
+    exact = torch.nn.functional.gelu(0.0123 * (a.double() @ b.double()), approximate="tanh")
+    result = gemm(a, b, alpha=0.0123, activation="gelu_tanh")
+    assert ((result - exact).abs() / exact)[exact > 1].max() < 1.1 * 2**-8
+
+
 def test_split_is_as_accurate_as_float32(torch, randn, error):
     a, b = randn(2048, 8192, dtype=torch.float32), randn(8192, 2048, dtype=torch.float32)
     assert plan_for(a, b, compute="fp32_split").remedies == ("split",)

@@ -11,7 +11,7 @@ enum { F32 = 0, F64 = 1, F16 = 2, I8 = 3, C32 = 4, C64 = 5, I32 = 10, BF16 = 14,
 enum { INVALID_VALUE = 7, NOT_SUPPORTED = 15 };
 typedef int64_t i64;
 
-int version[3], fail_status, calls, failing_call, skip_arithmetic, live_descriptors, handles_created;
+int version[3], most_splits, fail_status, calls, failing_call, skip_arithmetic, live_descriptors, handles_created;
 char fail_routine[64], last_gemm[512];
 
 /* Every call of one routine fails, or the one call that has this number. */
@@ -60,7 +60,7 @@ static void store(void *data, int type, i64 at, double complex value) {
     }
 }
 
-typedef struct { void *stream, *workspace; int math; } Handle;
+typedef struct { void *stream, *workspace; int math; i64 workspace_bytes, splits; } Handle;
 typedef struct { const void *data; int type, op; i64 ld, stride; } Matrix;
 typedef struct { int epilogue, vector_scales; const void *bias; const float *a_scale, *b_scale; } Extras;
 
@@ -75,9 +75,9 @@ static int multiply(const char *name, const Handle *handle, i64 m, i64 n, i64 k,
     snprintf(last_gemm, sizeof last_gemm,
              "{\"routine\": \"%s\", \"m\": %ld, \"n\": %ld, \"k\": %ld, \"batch\": %ld, \"lda\": %ld, \"ldb\": %ld, "
              "\"ldc\": %ld, \"A\": %ld, \"B\": %ld, \"compute\": %d, \"algo\": %d, \"math\": %d, \"stream\": %ld, "
-             "\"workspace\": %ld, \"handle\": %ld}",
+             "\"workspace\": %ld, \"workspace_bytes\": %ld, \"splits\": %ld, \"handle\": %ld}",
              name, m, n, k, count, a.ld, b.ld, c.ld, (i64)a.data, (i64)b.data, compute, algo, handle->math,
-             (i64)handle->stream, (i64)handle->workspace, (i64)handle);
+             (i64)handle->stream, (i64)handle->workspace, handle->workspace_bytes, handle->splits, (i64)handle);
     if (m < 0 || n < 0 || k < 0 || a.ld < (a.op ? k : m) || b.ld < (b.op ? n : k) || c.ld < m) return INVALID_VALUE;
     if (skip_arithmetic) return 0;
     double complex alpha = load(alpha_at, scale_type, 0), beta = load(beta_at, scale_type, 0);
@@ -135,7 +135,7 @@ FAMILY(i64, _64)
 int cublasGetProperty(int part, int *value) { ENTER(__func__); *value = version[part]; return 0; }
 int cublasCreate_v2(Handle **h) { ENTER(__func__); ++handles_created; *h = calloc(1, sizeof **h); return 0; }
 int cublasSetStream_v2(Handle *h, void *stream) { ENTER(__func__); h->stream = stream; h->workspace = NULL; return 0; }
-int cublasSetWorkspace_v2(Handle *h, void *workspace, size_t size) { ENTER(__func__); h->workspace = workspace; return 0; }
+int cublasSetWorkspace_v2(Handle *h, void *workspace, size_t size) { ENTER(__func__); h->workspace = workspace; h->workspace_bytes = size; return 0; }
 int cublasSetMathMode(Handle *h, int math) {
     ENTER(__func__);
     if (version[0] < 11 && math > 1) return INVALID_VALUE;
@@ -164,25 +164,34 @@ int cublasLtMatmulDescCreate(Table **t, int compute, int scale) { ENTER(__func__
 int cublasLtMatrixLayoutCreate(Table **t, int type, i64 rows, i64 columns, i64 ld) { ENTER(__func__); return create(t, type, rows, columns, ld); }
 int cublasLtMatmulPreferenceCreate(Table **t) { ENTER(__func__); return create(t, 0, 0, 0, 0); }
 
-/* Offers two algorithms, each of which remembers its number and the alignment that it may assume. */
+/* Where an algorithm keeps its id (0), splits (2), reduction (3), stages (6) and cluster (8). */
+#define SETTING(algo, attribute) (algo)[2 + ((attribute) < 6 ? (attribute) : (attribute) / 2 + 1)]
+
+/* Offers two algorithms, each of which remembers its number and the alignment that it may assume.
+ * With `most_splits` they are Hopper's, and cut k into as many pieces as the workspace has room for. */
 int cublasLtMatmulAlgoGetHeuristic(Handle *h, Table *op, Table *a, Table *b, Table *c, Table *d, Table *preference,
                                    int most, i64 (*results)[12], int *count) {
     ENTER(__func__);
     for (*count = 0; *count < most && *count < 2; ++*count) {
         results[*count][0] = *count;
         results[*count][1] = preference->at[5] ? preference->at[5] : 256;
-        results[*count][2 + 3] = preference->at[3] & 4 ? 4 : 2; /* Sums in the result's type, if it may. */
+        SETTING(results[*count], 3) = preference->at[3] & 4 ? 4 : 2; /* Sums in the result's type, if it may. */
+        if (!most_splits) continue;
+        i64 room = preference->at[3] ? preference->at[1] / (4 * d->at[FIRST + 1] * d->at[FIRST + 2]) : 1;
+        SETTING(results[*count], 0) = 66;
+        SETTING(results[*count], 2) = fmax(1, fmin(most_splits, room));
+        SETTING(results[*count], 6) = 35; /* Stages of 64. */
     }
     return 0;
 }
 int cublasLtMatmulAlgoConfigGetAttribute(i64 *algo, int attribute, void *value, size_t size, size_t *written) {
     ENTER(__func__);
-    memcpy(value, algo + 2 + attribute % 6, *written = size);
+    memcpy(value, &SETTING(algo, attribute), *written = size);
     return 0;
 }
 int cublasLtMatmulAlgoConfigSetAttribute(i64 *algo, int attribute, const void *value, size_t size) {
     ENTER(__func__);
-    memcpy(algo + 2 + attribute % 6, value, size);
+    memcpy(&SETTING(algo, attribute), value, size);
     return 0;
 }
 int cublasLtMatmulAlgoCheck(Handle *h, Table *op, Table *a, Table *b, Table *c, Table *d, i64 *algo, i64 *result) {
@@ -194,7 +203,7 @@ int cublasLtMatmulAlgoCheck(Handle *h, Table *op, Table *a, Table *b, Table *c, 
 int cublasLtMatmul(Handle *h, Table *op, void *alpha, void *A, Table *a, void *B, Table *b, void *beta, void *C, Table *c,
                    void *D, Table *d, i64 *algo, void *workspace, size_t size, void *stream) {
     if (((i64)A | (i64)B | (i64)D) % algo[1] || scale_type(op->at[FIRST], a->at[FIRST]) != op->at[FIRST + 1]) return NOT_SUPPORTED;
-    Handle state = {stream, workspace, algo[2 + 3]}; /* `math` reports the reduction scheme. */
+    Handle state = {stream, workspace, SETTING(algo, 3), size, SETTING(algo, 2)}; /* `math` reports the reduction scheme. */
     Extras extras = {op->at[7], op->at[31] == 3, (void *)op->at[8], (float *)op->at[17], (float *)op->at[18]};
 #define MATRIX(data, t, op) (Matrix){data, t->at[FIRST], op, t->at[FIRST + 3], t->at[6]}
     return multiply(__func__, &state, d->at[FIRST + 1], d->at[FIRST + 2], a->at[FIRST + (op->at[3] ? 1 : 2)],

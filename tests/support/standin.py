@@ -128,7 +128,7 @@ class StandIn:
         self.library = ctypes.CDLL(path)
         (ctypes.c_int * 3).in_dll(self.library, "version")[:] = parse_version(cublas, 3)
         self.fail("", 0)
-        for name in ("skip_arithmetic", "calls", "failing_call"):
+        for name in ("skip_arithmetic", "most_splits", "calls", "failing_call"):
             self.number(name).value = 0
         library.load.cache_clear()
         self._patch.setenv("GEMM_CORE_CUBLAS", path)
