@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-from functools import cached_property
 from typing import Any
 
 from gemm_core.backends.cublas.library import Library, LibraryError, find_library
@@ -47,10 +46,14 @@ class Machine:
         self._devices: dict[int, Gpu] = {}
         self._environments: dict[int, Environment] = {}
         self._library: dict[str, Any] | None = None
+        self._survey: driver.Survey | None = None
 
-    @cached_property
+    @property
     def _driver(self) -> driver.Survey:
-        return driver.survey()
+        if self._survey is None:
+            with self._lock:
+                self._survey = self._survey or driver.survey()
+        return self._survey
 
     def count(self) -> int:
         return self._driver.gpus
@@ -122,8 +125,8 @@ class Machine:
     def after_fork(self) -> None:
         """A child inherits our handles and plans, but the driver serves only its parent."""
         self._lock = threading.RLock()
-        if "_driver" in vars(self) and self._driver.gpus:
-            self._driver = self._driver._replace(gpus=0, problem=driver.FORKED)
+        if self._survey and self._survey.gpus:
+            self._survey = self._survey._replace(gpus=0, problem=driver.FORKED)
             self._devices, self._environments = {}, {}
             clear_caches()
 

@@ -20,6 +20,7 @@ from gemm_core.spec import GemmSpec
 _ORDER = (dequantize, split, widen, relayout, realign, tile, unfuse, relayout, realign)
 # These finish what the caller asked for, and repair nothing, so remedies=False leaves them on.
 _EPILOGUES = (dequantize, unfuse)
+_SEVERITIES = ("info", "warning", "error")
 
 
 class Amended(NamedTuple):
@@ -58,7 +59,8 @@ def amend(
         left = largest + [each for edge in edges for each in edge if each.severity == "error"]
         standing = {(subject(each), each.severity) for each in left}
         for finding in now.findings:
-            levels = (finding.severity, "warning", "error")
+            # Cured means less severe: a refused alignment may have become merely a slow one.
+            levels = _SEVERITIES[_SEVERITIES.index(finding.severity) :]
             if standing.isdisjoint((subject(finding), level) for level in levels):
                 cures.setdefault(subject(finding), name)
         now = now._replace(recipe=recipe, multiplies=schedule.specs, findings=left)

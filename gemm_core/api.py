@@ -72,6 +72,7 @@ def gemm(
             out_dtype is compute is activation is algo is backend is device is beta is None
             and trans_a is trans_b is strict is tune is False
             and remedies is True
+            and type(ignore) is tuple
             and not ignore
         ):
             ignore = tuple(ignore) if type(ignore) is list else ignore
@@ -122,13 +123,15 @@ def _concerns_torch(torch: Any, arguments: Arguments, tracing: bool) -> bool:
     tensors = [each for each in arguments[: Buffer.SCRATCH.value] if isinstance(each, torch.Tensor)]
     if tracing or not tensors:
         return len(tensors) > 0
-    if torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
+    state = torch._C
+    before_dispatch = state._dispatch_tls_is_dispatch_key_included(state.DispatchKey.PreDispatch)
+    if before_dispatch or state._len_torch_dispatch_stack() or state._is_tracing():
         return True
     # As in torch.mm, a call with `out` is not cast, and refuses gradients.
     return arguments.out is None and (
         (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
         or torch.is_autocast_enabled("cuda" if tensors[0].is_cuda else "cpu")
-        or torch._C._are_functorch_transforms_active()
+        or state._are_functorch_transforms_active()
     )
 
 

@@ -1,19 +1,14 @@
 """Bounded caches of planning results, which are dropped together when their premises change."""
 
-import os
-import threading
 import weakref
 from typing import Any, TypeVar
+
+from gemm_core.locks import fork_safe_lock
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    # A child has none of the other threads, so none of them may hold this as it starts.
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+_lock = fork_safe_lock()
 _caches: "weakref.WeakValueDictionary[int, Cache[Any, Any]]" = weakref.WeakValueDictionary()
 
 

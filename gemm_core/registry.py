@@ -1,6 +1,5 @@
 """The backends, rules and devices on offer: built-ins, entry points, and those added by a call."""
 
-import threading
 import warnings
 from collections.abc import Callable
 from importlib.metadata import entry_points
@@ -10,6 +9,7 @@ from gemm_core.builtin import builtin
 from gemm_core.caches import clear_caches
 from gemm_core.environment import Environment
 from gemm_core.errors import GemmWarning, OperandError
+from gemm_core.locks import fork_safe_lock
 from gemm_core.protocols import Backend, Device, Gpus, Rule
 
 AnyBackend = TypeVar("AnyBackend", bound=Backend | type[Backend])
@@ -24,7 +24,7 @@ class Registry:
 
 
 _registry = Registry()
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 
 
 def _loaded() -> Registry:

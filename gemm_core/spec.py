@@ -199,6 +199,7 @@ class GemmSpec(BaseModel):
         return " ".join(words)
 
 
+_ALL_FIELDS = set(GemmSpec.model_fields)
 _last_stored: tuple[GemmSpec | None, tuple[Stored, Stored, Stored] | None] = None, None
 
 
@@ -286,7 +287,7 @@ def derive(spec: GemmSpec, **changes: Any) -> GemmSpec:
     # What `model_copy` does, in a fraction of its time: every first call comes here.
     copy = object.__new__(GemmSpec)
     _assign(copy, "__dict__", fields)
-    _assign(copy, "__pydantic_fields_set__", spec.__pydantic_fields_set__)
+    _assign(copy, "__pydantic_fields_set__", _ALL_FIELDS)
     _assign(copy, "__pydantic_extra__", None)
     _assign(copy, "__pydantic_private__", None)
     return copy

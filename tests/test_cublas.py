@@ -175,6 +175,19 @@ def test_host_arrays_stay_on_the_cpu_if_the_gpu_fails_them(standin):
     assert (gemm(a, a) == 2048).all()
 
 
+def test_host_arrays_return_to_a_gpu_that_has_recovered(standin, monkeypatch):
+    def full(index):
+        raise OutOfMemoryError("no room for a context")
+
+    a = np.ones((2048, 2048))
+    standin.number("skip_arithmetic").value = 1
+    with monkeypatch.context() as patch:
+        patch.setattr(registry.gpus(), "device", full)
+        assert (gemm(a, a) == 2048).all()
+    gemm(a, a)
+    assert standin.gpu.uploaded
+
+
 def test_after_a_fork_host_arrays_run_on_the_cpu_and_gpu_arrays_are_refused(standin):
     a, host = ones(8, 8), np.ones((2048, 2048))
     run = plan(GemmSpec(m=8, n=8, k=8, dtype="fp16"))

@@ -1,7 +1,10 @@
 import ctypes
 import os
+import signal
 import subprocess
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -15,7 +18,9 @@ from gemm_core import (
     plan_for,
     register_backend,
     register_rule,
+    registry,
 )
+from tests.support.processes import in_new_process
 
 ONE = np.ones((1, 1))
 
@@ -90,3 +95,24 @@ def test_entry_points(tmp_path):
     assert "Plan: scalars" in answer.stdout
     assert "info hello" in answer.stdout
     assert "'broken' in gemm_core.backends is skipped" in answer.stderr
+
+
+def fork_while_another_thread_loads_the_registry():
+    loading, real = threading.Event(), registry.entry_points
+
+    def slow(group):
+        loading.set()
+        time.sleep(0.5)
+        return real(group=group)
+
+    registry.entry_points = slow
+    threading.Thread(target=registry.backends).start()
+    loading.wait()
+    if not os.fork():
+        signal.alarm(30)
+        os._exit(int(gemm([[2]], [[3]])[0, 0]))
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == 6
+
+
+def test_a_fork_during_another_threads_first_call_does_not_hang():
+    in_new_process(fork_while_another_thread_loads_the_registry)

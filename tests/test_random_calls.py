@@ -7,27 +7,14 @@ import pytest
 
 from gemm_core import IncompatibleError, configure, gemm
 from gemm_core.calls import dispatch
-from gemm_core.dtypes import DTYPES, FP8, PRODUCTS, SCALED_RESULTS
 from gemm_core.planner import Choice
 from gemm_core.remedies import tile
 from gemm_core.remedies.peel import Peeled
-from tests.support.calls import SUPPORTED, Placed, Types, check_random_call, pick
+from tests.support.calls import BACKENDS, EVERY_PRODUCT, SUPPORTED, Placed, check_random_call, pick
 from tests.support.kinds import GPU_KINDS
 from tests.support.oracle import assert_product, random
 
 pytestmark = pytest.mark.filterwarnings("ignore::gemm_core.GemmWarning")
-BACKENDS = [name for name in SUPPORTED if name not in (None, "numpy")]
-EVERY_PRODUCT = [
-    *(
-        Types(dtype, out, compute, scaled, b_dtype)
-        for dtype, results in PRODUCTS.items()
-        for b_dtype in (FP8 if dtype in FP8 else (dtype,))
-        for out, computes in results.items()
-        for compute in computes
-        for scaled in ((False,) if DTYPES[dtype].kind != "float" else (False, True))
-    ),
-    *(Types("int8", out, scaled=True) for out in SCALED_RESULTS),
-]
 # The largest m, n and k: small, middling, long sums, tall, wide, and both.
 SIZES = [(40, 40, 40)] * 6 + [(160, 160, 160)] * 4 + [(48, 48, 9000)] * 2
 SIZES += [(2500, 32, 48), (32, 2500, 48), (600, 600, 80)]
@@ -86,7 +73,7 @@ def run_random_calls(monkeypatch, seed, count, kinds, sizes):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_on_the_standin(standin, monkeypatch, seed):
-    kinds = [GPU_KINDS[name]() for name in ("interface", "dlpack", "numpy")]
+    kinds = [GPU_KINDS[name]() for name in ("interface", "ours", "numpy")]
     run_random_calls(monkeypatch, seed, 500, kinds, [(24, 24, 40), (16, 16, 200)])
 
 

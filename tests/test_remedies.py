@@ -7,13 +7,14 @@ from hypothesis import strategies as st
 
 from gemm_core import Environment, GemmSpec, IncompatibleError, configure, diagnose, plan
 from gemm_core.calls.fitting import expected_regions
+from gemm_core.dtypes import DTYPES
 from gemm_core.memory import byte_range
 from gemm_core.options import Options
 from gemm_core.planner import Choice, Request, decide, run_rules
 from gemm_core.plans import Plan
 from gemm_core.remedies import tile
 from gemm_core.steps import Buffer, Multiply
-from tests.support.calls import SUPPORTED
+from tests.support.calls import EVERY_PRODUCT, SUPPORTED, pick
 from tests.support.kinds import Numpy
 from tests.support.oracle import assert_product, poison, random
 
@@ -170,6 +171,26 @@ def test_what_is_planned(fields, machine, backend, remedies):
     assert (planned.backend, planned.remedies) == (backend, remedies)
     assert planned.scratch_bytes <= 2**28
     assert all(each.remedy for each in planned.report.findings if each.severity == "error")
+
+
+@pytest.mark.parametrize("env", MACHINES, ids=lambda env: env.gpu)
+def test_with_remedies_no_product_of_any_size_is_refused(env):
+    rng = np.random.default_rng(0)
+    for _ in range(1500):
+        types, granule = pick(rng, *EVERY_PRODUCT, *EVERY_PRODUCT[-3:] * 4), pick(rng, 1, 4, 16)
+        sizes = {axis: granule * int(2 ** rng.uniform(0, pick(rng, 12, 12, 23))) for axis in "mnk"}
+        packed = GemmSpec(
+            **sizes, dtype=types.dtype, b_dtype=types.b_dtype, out_dtype=types.out_dtype,
+            compute=types.compute, scaling=pick(rng, "tensor", "vector") if types.scaled else None,
+            trans_a=pick(rng, "N", "T"), trans_b=pick(rng, "N", "T"), layout=pick(rng, "row", "col"),
+            alignment=max(pick(rng, 16, 16, 8, 4, 1), DTYPES[types.dtype].size),
+            accumulate=rng.random() < 0.3, bias=rng.random() < 0.3,
+        )  # fmt: skip
+        padded = {
+            name: getattr(packed, name) + pick(rng, 0, 0, 1) for name in ("lda", "ldb", "ldc")
+        }
+        report = diagnose(packed.replace(**padded, batch=pick(rng, 1, 1, 1, 3, 70_000)), env)
+        assert report.plan, str(report)
 
 
 def test_remedies_can_be_turned_off():

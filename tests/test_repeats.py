@@ -2,11 +2,20 @@
 
 import gc
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 
-from gemm_core import DeviceArray, Finding, IncompatibleError, OperandError, gemm, register_rule
+from gemm_core import (
+    DeviceArray,
+    Finding,
+    IncompatibleError,
+    OperandError,
+    gemm,
+    plan_for,
+    register_rule,
+)
 from gemm_core.arrays.lookup import adapter_for
 from gemm_core.calls import eager
 from gemm_core.steps import Buffer
@@ -69,8 +78,6 @@ def test_memory_is_flat_once_the_caches_are_full(standin):
 
 def test_a_glance_at_tensors_notices_all_that_matters():
     torch = pytest.importorskip("torch")
-    from torch.utils.flop_counter import FlopCounterMode
-
     a, b, out = (torch.ones(4, 4) for _ in range(3))
     glance = adapter_for(a, Buffer.A).glance
     key = glance(a, b, out)[0]
@@ -89,11 +96,64 @@ def test_a_glance_at_tensors_notices_all_that_matters():
     with torch.no_grad():
         assert glance(a, weight, out) and glance(a, weight, out)
     assert glance(a, weight, out) is None
-    assert after_the_usual(a, b, None)
-    with torch.autocast("cpu"):
-        assert glance(a, b, None) is None
-    with FlopCounterMode(display=False):
-        assert glance(a, b, out) is None
-    traced = []
-    torch.jit.trace(lambda x: traced.append(glance(x, b, out)) or x + 1, a, check_trace=False)
-    assert traced == [None]
+
+
+MODES = {
+    "autocast": lambda torch, call, x: torch.autocast(x.device.type)(call)(x),
+    "counting": lambda torch, call, x: within(torch.utils.flop_counter.FlopCounterMode(display=False), call, x),
+    "fake tensors": lambda torch, call, x: within(torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True), call, x),
+    "jit.trace": lambda torch, call, x: torch.jit.trace(call, x, check_trace=False),
+    "make_fx": lambda torch, call, x: torch.fx.experimental.proxy_tensor.make_fx(call)(x),
+    "pre-dispatch": lambda torch, call, x: torch.fx.experimental.proxy_tensor.make_fx(call, pre_dispatch=True)(x),
+    "func.grad": lambda torch, call, x: torch.func.grad(call)(x),
+    "vmap": lambda torch, call, x: torch.vmap(call)(x),
+    "forward mode": lambda torch, call, x: within(torch.autograd.forward_ad.dual_level(), call, x),
+}  # fmt: skip
+
+
+def within(mode, call, x):
+    with mode:
+        return call(x)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    for module in ("torch.fx.experimental.proxy_tensor", "torch.utils.flop_counter"):
+        pytest.importorskip(module)
+    return request.param
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_no_shortcut_is_taken_behind_a_modes_back(device, mode):
+    torch, seen = sys.modules["torch"], []
+    a, b = torch.ones(4, 4, device=device), torch.ones(4, 4, device=device)
+    glance = adapter_for(a, Buffer.A).glance
+
+    def call(x):
+        seen.append(glance(a, b, None))
+        return x.sum()
+
+    call(a), call(a)
+    MODES[mode](torch, call, a.clone())
+    assert [each is None for each in seen] == [False, False, True]
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_trace_has_the_product_however_often_it_has_run(device, pre_dispatch):
+    torch = sys.modules["torch"]
+    trace = partial(torch.fx.experimental.proxy_tensor.make_fx, pre_dispatch=pre_dispatch)
+    a, b = torch.ones(4, 4, device=device), torch.ones(4, 4, device=device)
+    run = plan_for(a, b)
+    for _ in range(3):
+        assert (trace(lambda x, y: gemm(x, y))(a, b)(2 * a, b) == 8).all()
+        with pytest.raises(OperandError, match="traced"):
+            trace(lambda x, y: run(x, y))(a, b)
+        gemm(a, b), run(a, b)
+
+
+def test_a_call_that_multiplied_nothing_vouches_for_no_other():
+    register_rule(lambda spec, env: [Finding(code="no", severity="error", message="no")] * (spec.k > 0))  # fmt: skip
+    a = np.ones((4, 4))
+    gemm(a, a, alpha=0)
+    with pytest.raises(IncompatibleError):
+        gemm(a, a)

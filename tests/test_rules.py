@@ -41,6 +41,7 @@ CASES = [
     ("int32-overflow", "info", {"m": 2**19}, [{"m": 2**19 - 1}]),
     ("no-tensor-cores", "warning", {"gpu": "GTX 1650 Ti"}, [{"gpu": "T4"}, {"dtype": "fp32"}]),
     ("no-tensor-cores", "warning", {"dtype": "int8", "out_dtype": "fp32"}, [{"out_dtype": "int32"}, {"m": 8}, {"scaling": "tensor"}]),
+    ("bad-layout", "error", {"dtype": "int8", "m": 104, "n": 28, "k": 28, "ldc": 29}, [{"trans_b": True, "alignment": 16}]),
     ("no-tensor-cores", "warning", {"gpu": "T400"}, [{"gpu": "RTX 2060"}]),
     ("no-tensor-cores", "warning", {"gpu": "T4", "dtype": "bf16"}, [{"gpu": "A10"}]),
     ("dtype-unsupported", "error", {**FP8, "gpu": "A100"}, [{"gpu": "L4"}]),

@@ -14,8 +14,8 @@ from gemm_core.versions import Version, dotted
 
 # The _64 calls exist from CUDA 12.0. As Paddle does, we choose them unasked only from 12.3.
 FIRST_64, FIRST_TRUSTED_64 = (12, 0, 1), (12, 3, 2)
-SIZES = ("m", "n", "k", "lda", "ldb", "ldc", "batch")
-_sizes = itemgetter(*SIZES)
+_SIZES = ("m", "n", "k", "lda", "ldb", "ldc", "batch")
+_sizes = itemgetter(*_SIZES)
 
 
 class Floor(NamedTuple):
@@ -73,7 +73,9 @@ def oversized(spec: GemmSpec) -> list[str]:
     sizes = _sizes(spec.__dict__)
     if max(sizes) <= INT32_MAX:
         return []
-    return [f"{name} = {size}" for name, size in zip(SIZES, sizes, strict=True) if size > INT32_MAX]
+    return [
+        f"{name} = {size}" for name, size in zip(_SIZES, sizes, strict=True) if size > INT32_MAX
+    ]
 
 
 def runs_along_k(spec: GemmSpec) -> bool:
@@ -145,7 +147,8 @@ def _takes_int8(call: GemmSpec) -> bool:
     if call.alignment < 16:
         return False
     whole_tiles = call.batch == 1 and not (a_turned and m % 32) and not n % (8 if b_turned else 32)
-    in_fours = not (m % 4 or k % 4 or (b_turned and n % 4)) and (k >= 128 or m < 32)
+    extents = (m, k, call.ldc, call.stride_c * (call.batch > 1), n * b_turned)
+    in_fours = not any(each % 4 for each in extents) and (k >= 128 or m < 32)
     return whole_tiles or in_fours
 
 

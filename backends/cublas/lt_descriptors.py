@@ -1,6 +1,7 @@
 """cuBLASLt's descriptors for one spec, and the algorithms that suit them."""
 
 import ctypes
+from collections.abc import Iterable
 from ctypes import byref, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from functools import cache, lru_cache
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from gemm_core.backends.cublas.handles import Session
 from gemm_core.backends.cublas.library import Library, as_pointer, failure
 from gemm_core.backends.cublas.scalars import scale_dtype
-from gemm_core.backends.cublas.signatures import COMPUTE_TYPES, NOT_SUPPORTED, OPERATIONS
+from gemm_core.backends.cublas.signatures import COMPUTE_TYPES, NOT_SUPPORTED, OPERATIONS, STATUSES
 from gemm_core.dtypes import DTYPES, HALVES
 from gemm_core.errors import CublasError
 from gemm_core.spec import GemmSpec, stored
@@ -20,7 +21,7 @@ _BATCH_COUNT, _BATCH_OFFSET = 5, 6
 _MAX_WORKSPACE, _REDUCTION_MASK, _MIN_ALIGNMENTS = 1, 3, (5, 6, 7, 8)
 _SPLITS, _REDUCTION_SCHEME = 2, 3
 _NO_REDUCTION, _REDUCE_IN_COMPUTE_TYPE, _REDUCE_ANY_WAY = 0, 2, 7
-_FEWER_SPLITS = 5
+_HEURISTIC = "cublasLtMatmulAlgoGetHeuristic"
 _OUTER_VECTOR = 3
 _ACTIVATIONS = {None: 0, "relu": 2, "gelu_tanh": 32}
 _BIAS = 4
@@ -133,17 +134,21 @@ class Matmul:
             found = [each for each in found if self._widen_sums(each)]
             found = found or self._suggestions(most, _REDUCE_IN_COMPUTE_TYPE)
         if not found:
-            raise failure("cublasLtMatmulAlgoGetHeuristic", NOT_SUPPORTED, spec)
+            raise failure(_HEURISTIC, NOT_SUPPORTED, spec)
         return found
 
     def other_splits(self, most: int) -> list[Algorithm]:
-        """The best algorithm with k in a few pieces less, and then those that keep k whole."""
-        (best,), found = self.algorithms(1), []
+        """The best algorithm with k in fewer and fewer pieces, and then those that keep k whole."""
+        (best,) = self.algorithms(1)
         pieces = self._setting(best, _SPLITS)
-        for fewer in range(pieces - 1, max(pieces - _FEWER_SPLITS, 1), -1):
-            if self._change(other := Algorithm.from_buffer_copy(best), _SPLITS, fewer):
-                found.append(other)
-        return found + self._suggestions(most, _NO_REDUCTION)
+
+        def cut(counts: Iterable[int]) -> list[Algorithm]:
+            copies = {count: Algorithm.from_buffer_copy(best) for count in counts}
+            return [each for count, each in copies.items() if self._change(each, _SPLITS, count)]
+
+        fewer = [pieces - 2**power for power in range(max(pieces - 2, 0).bit_length())]
+        # For some types the heuristic has no suggestion that keeps k whole.
+        return cut(fewer) + (self._suggestions(most, _NO_REDUCTION) or cut([1]))
 
     def classic_choices(self, workspace: int) -> list[Algorithm]:
         """What the classic API may run, given this workspace: it asks the same heuristic."""
@@ -160,7 +165,11 @@ class Matmul:
         workspace = workspace or self._session.workspace_bytes
         preference = _preference(self._session.library, workspace, alignment, reductions)
         found, count = (Algorithm * most)(), c_int32()
-        self._ask("cublasLtMatmulAlgoGetHeuristic", preference.pointer, most, found, byref(count))
+        try:
+            self._ask(_HEURISTIC, preference.pointer, most, found, byref(count))
+        except CublasError as problem:
+            if problem.status != STATUSES[NOT_SUPPORTED]:  # That is how it says "none".
+                raise
         return list(found[: count.value])
 
     def _widen_sums(self, algorithm: Algorithm) -> bool:

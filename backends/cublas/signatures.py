@@ -42,13 +42,13 @@ GEMM_PARAMETERS = {
     for name, parameters in _GEMMS.items()
     for suffix in ("", "_64")
 }
-SIZES = ("m", "n", "k", "lda", "ldb", "ldc", "batchCount")
+_SIZES = ("m", "n", "k", "lda", "ldb", "ldc", "batchCount")
 POINTERS = ("alpha", "A", "B", "beta", "C")
 
 
 def _gemm_types(name: str) -> tuple[Any, ...]:
     types = {
-        **dict.fromkeys(SIZES, c_int64 if name.endswith("_64") else c_int),
+        **dict.fromkeys(_SIZES, c_int64 if name.endswith("_64") else c_int),
         **dict.fromkeys(POINTERS, c_void_p),
         **dict.fromkeys(("strideA", "strideB", "strideC"), c_int64),
     }

@@ -4,7 +4,6 @@ from gemm_core.backends.cublas.handles import Session
 from gemm_core.backends.cublas.lt_descriptors import Matmul
 from gemm_core.backends.cublas.screening import LiveKernel, condemned, kernel_bugs
 from gemm_core.dtypes import DTYPES, INT32_MAX
-from gemm_core.errors import CublasError
 from gemm_core.spec import GemmSpec
 
 _SMALL = 2**20
@@ -30,13 +29,7 @@ def _splits_wrongly(session: Session, spec: GemmSpec, nbytes: int) -> bool:
     library = session.library
     if "cublasLtMatmul" in library.missing_symbols:
         return False
-    try:
-        choices = Matmul(session, spec).classic_choices(nbytes)
-    except CublasError as problem:
-        if problem.status != "CUBLAS_STATUS_NOT_SUPPORTED":
-            raise
-        return False
     return any(
         LiveKernel(library, each).splits > 1 and condemned(library, each, spec, session.env)
-        for each in choices
+        for each in Matmul(session, spec).classic_choices(nbytes)
     )

@@ -15,10 +15,14 @@ from gemm_core.versions import Version
 
 # After these the context is dead, and the call that reports one is seldom the one that caused it.
 _STICKY = (
-    "ILLEGAL_", "MISALIGNED_ADDRESS", "LAUNCH_FAILED", "LAUNCH_TIMEOUT", "ASSERT", "HARDWARE_STACK",
-    "INVALID_PC", "INVALID_ADDRESS_SPACE", "ECC_UNCORRECTABLE",
+    "ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE",
+    "INVALID_PC", "HARDWARE_STACK", "ASSERT", "LAUNCH_FAILED", "LAUNCH_TIMEOUT",
+    "ECC_UNCORRECTABLE",
 )  # fmt: skip
 FORKED = "this process was forked from one that had started CUDA: start it with `spawn`"
+_NOT_STARTED = (
+    "the driver cannot start, as in a process forked from one that had started CUDA: use `spawn`"
+)
 # cuBLAS loads each kernel when it is first used, and wants room for that and for its handles.
 _NEARLY_FULL = 256 * 2**20
 _PER_THREAD_STREAM = 2
@@ -34,15 +38,18 @@ def _cause(status: Any) -> str | None:
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
         return "the GPU is full"
     if status.name == "CUDA_ERROR_NOT_INITIALIZED":
-        return FORKED
+        return _NOT_STARTED
     if any(word in status.name for word in _STICKY):
         return "an earlier kernel crashed, and the GPU is unusable until this process restarts"
     return None
 
 
 def fail(routine: str, status: Any) -> DeviceError:
-    kind = OutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceError
-    return kind(": ".join(filter(None, (f"{routine} failed with {status.name}", _cause(status)))))
+    kind, cause = DeviceError, _cause(status)
+    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+        kind = OutOfMemoryError
+        cause = "the host has no more memory to pin" if routine == "cuMemHostAlloc" else cause
+    return kind(f"{routine} failed with {status.name}" + (f": {cause}" if cause else ""))
 
 
 def trouble() -> str | None:
@@ -89,16 +96,16 @@ class Survey(NamedTuple):
     problem: str | None = None
 
 
-def _is_forked() -> bool:
-    """Whether a parent started the driver. cuda.bindings would crash as it looked up its calls."""
+def _refuses_to_start() -> bool:
+    """As it does after a fork, where cuda.bindings would crash as it looked up its calls."""
     with suppress(OSError, AttributeError):
         return bool(ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuInit(0) == _NOT_INITIALIZED)
     return False
 
 
 def survey() -> Survey:
-    if _is_forked():
-        return Survey(problem=FORKED)
+    if _refuses_to_start():
+        return Survey(problem=_NOT_STARTED)
     version = _driver_version()
     try:
         api()

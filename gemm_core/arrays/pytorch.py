@@ -18,6 +18,15 @@ _NAMES = {dtype: name for name, dtype in TYPES.items()}
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 
 
+def _is_recorded() -> bool:
+    """Whether a tracer is taking down PyTorch's operations, and would miss ours."""
+    state = torch._C
+    if state._is_tracing() or state._get_dispatch_mode(_PROXY_MODE) is not None:
+        return True
+    early = state._dispatch_tls_is_dispatch_key_included(state.DispatchKey.PreDispatch)
+    return bool(early and torch._ops._get_dispatch_mode_pre_dispatch(_PROXY_MODE))
+
+
 class TorchAdapter(Adapter):
     waits = byte_strides = False
 
@@ -38,7 +47,7 @@ class TorchAdapter(Adapter):
             raise OperandError(f"{name} is a sparse or nested tensor: give a dense one")
         if array.dtype not in _NAMES:
             raise unsupported_dtype(buffer, array.dtype, "{}.to(torch.float32)")
-        if torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY_MODE) is not None:
+        if _is_recorded():
             raise OperandError(f"{name} is being traced, and a plan would leave no trace: use gemm")
         dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
         if dual:

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from math import gcd, prod
-from typing import Any
 
 from gemm_core import registry
 from gemm_core.caches import Cache
@@ -114,11 +113,9 @@ def place(call: Call, wishes: Wishes, options: Options) -> tuple[Environment, bo
 def job_for(call: Call, wishes: Wishes, options: Options, env: Environment) -> Job:
     check_overlap(call.operands)
     geometry = geometry_of(call)
-    key: Any = (geometry, wishes, options, env.device, env is HOST, call.lead.device)
-    try:
-        routine = _routines.get(key)
-    except TypeError:
-        raise OperandError(f"these arguments must be names, numbers or types: {wishes}") from None
+    wishes.check()
+    key = geometry, wishes, options, env.device, env is HOST, call.lead.device
+    routine = _routines.get(key)
     if routine is None:
         framing, on_host = lower(geometry, wishes), call.lead.device is None
         routine = _routines.keep(key, routine_for(framing, env, options, on_host))

@@ -30,14 +30,14 @@ def new_shortcut(key: Key, seen: Glance, alpha: Any) -> Shortcut | None:
 
 
 def prepare(call: Call, wishes: Wishes, options: Options) -> tuple[Job, bool]:
-    """The job, and whether the CPU may take over because the GPU was only our own choice."""
+    """The job, and whether a GPU was only our own choice, so that the CPU may take over."""
     env, optional = place(call, wishes, options)
     try:
         return job_for(call, wishes, options, env), optional
     except (IncompatibleError, CublasError, DeviceError):
         if not optional:
             raise
-    return job_for(call, wishes, options, HOST), False
+    return job_for(call, wishes, options, HOST), optional
 
 
 def run(call: Call, wishes: Wishes, options: Options, key: Key | None) -> object:
@@ -48,10 +48,12 @@ def run(call: Call, wishes: Wishes, options: Options, key: Key | None) -> object
     except (CublasError, DeviceError) as problem:
         # To start again would apply beta twice to whatever the GPU had finished.
         in_place = call.beta != 0 and Buffer.C not in call.operands
-        if not optional or (in_place and PARTLY_WRITTEN in getattr(problem, "__notes__", ())):
+        spoilt = in_place and PARTLY_WRITTEN in getattr(problem, "__notes__", ())
+        if spoilt or not (optional and job.routine.gpu):
             raise
         return launch(job_for(call, wishes, options, HOST))
-    if key is not None:
+    # If the CPU stood in for the GPU, the next call tries the GPU again.
+    if key is not None and not optional:
         _leave_shortcut(key, job, wishes, options)
     return result
 

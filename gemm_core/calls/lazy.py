@@ -6,6 +6,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from gemm_core import registry
 from gemm_core.calls import eager
 from gemm_core.calls.framing import Geometry
 from gemm_core.calls.lowering import Wishes, lower
@@ -62,6 +63,9 @@ def lazy_gemm(arguments: Arguments, wishes: Wishes, options: Options) -> Any:
     }
 
     # Everything is checked now, and not on the workers.
+    wishes.check()
+    if options.backend is not None:
+        registry.backend_named(options.backend)
     likenesses = Arguments(*map(_likeness, given.values()))._replace(
         alpha=arguments.alpha, beta=arguments.beta
     )

@@ -36,6 +36,13 @@ class Wishes(NamedTuple):
     activation: Any = None
     algo: Any = None
 
+    def check(self) -> None:
+        """They become parts of keys."""
+        try:
+            hash(self)
+        except TypeError:
+            raise OperandError(f"these arguments must be names, numbers or types: {self}") from None
+
 
 def lower(geometry: Geometry, wishes: Wishes) -> Framing:
     a, b, out, bias, a_scale, _, c = geometry.regions

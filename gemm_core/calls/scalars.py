@@ -23,6 +23,8 @@ def is_number(value: object) -> bool:
 
 def number(name: str, value: object) -> Scalar:
     """A plain Python number."""
+    if type(value) is int and abs(value) > _RANGES["fp64"][1]:
+        raise OperandError(f"{name} is huge, which overflows every type")
     if type(value) is float or type(value) is int:
         return value
     if not is_number(value):

@@ -96,7 +96,8 @@ def make_shortcut(routine: Routine, geometry: Geometry, adapter: Adapter) -> Sho
                     return None
         if out is None:
             out = adapter.empty(a, shape, dtype, index)
-            out_at = adapter.address(out)
+            if not (out_at := adapter.address(out)):
+                return None
         elif (
             not out_at
             or -out_bytes < out_at - a_at < a_bytes
@@ -126,7 +127,7 @@ def make_host_shortcut(job: Job, wishes: Wishes) -> Shortcut | None:
     spec, operands = job.routine.spec, job.call.operands.values()
     plain = wishes == Wishes() and spec.dtype == spec.out_dtype and DTYPES[spec.dtype].size >= 4
     ours = all(each.adapter is NUMPY and not each.copied for each in operands)
-    if not (plain and ours and job.routine.decision.backend == "numpy"):
+    if not (plain and ours and job.call.alpha != 0 and job.routine.decision.backend == "numpy"):
         return None
 
     def repeat(seen: Glance, a: Any, out: Any, alpha: Any, beta: Any) -> Any:

@@ -51,6 +51,13 @@ def test_long_sums_that_k50_would_cut_short(torch, backend):
     assert not wrong
 
 
+def test_a_long_fp8_sum_whose_every_suggestion_has_k50(torch):
+    a, b = torch.ones(8, 253456, device="cuda"), torch.zeros(8, 253456, device="cuda")
+    b[:, -128:] = 1
+    a, b = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn)
+    assert (gemm(a, b.T, out_dtype="float32") == 128).all()
+
+
 @pytest.mark.parametrize("n", [368, 369])
 def test_gelu_is_rounded_once(torch, n):
     a, b = (torch.randint(-8, 9, shape, device="cuda").bfloat16() for shape in ((184, 16), (16, n)))

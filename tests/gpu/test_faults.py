@@ -28,7 +28,7 @@ def calls():
         a, b, out = ones(m, k, dtype=dtype), ones(k, n, dtype=dtype), ones(m, n, dtype=out_dtype or dtype)  # fmt: skip
         return partial(gemm, a, b, out=out, **options), k
 
-    a, a_out, small = ones(256, 256), ones(256, 256), np.ones((64, 64))
+    a, a_out, b_out, small = ones(256, 256), ones(256, 256), ones(256, 256), np.ones((64, 64))
     return {
         "lt": product(256, 256, 256),
         "gemm_ex": product(256, 256, 256, backend="gemm_ex"),
@@ -38,7 +38,7 @@ def calls():
         "padded of need": product(1001, 1001, 1001, "i1", "i4"),
         "a new result": (partial(gemm, a, a), 256),
         "a plan": (lambda: plan(GemmSpec(m=256, n=256, k=256, dtype="fp16"))(a, a, out=a_out), 256),
-        "a new bound plan": (lambda: plan_for(a, a).bind(a, a, out=a_out)(), 256),
+        "a new bound plan": (lambda: plan_for(a, a).bind(a, a, out=b_out)(), 256),
         "host arrays": (partial(gemm, small, small, device="cuda"), 64),
     }
 
@@ -81,7 +81,8 @@ def run_while_full(warm):
         found = complaints(ways)
         assert (gemm(HOST, HOST) == 4096).all()
     assert found and all("the GPU is full" in each for each in found.values()), found
-    assert not complaints(ways)
+    assert not complaints(calls())
+    assert plan_for(HOST, HOST).backend != "numpy"
 
 
 @pytest.mark.alone

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gemm_core import IncompatibleError, gemm
-from gemm_core.dtypes import DTYPES, FP8
+from gemm_core.dtypes import DTYPES, FP8, PRODUCTS, SCALED_RESULTS
 from gemm_core.steps import packed_strides
 from tests.support.kinds import Numpy
 from tests.support.oracle import assert_product, poison, random
@@ -40,6 +40,18 @@ SUPPORTED = {
     **dict.fromkeys(("sgemm_ex", "sgemm_ex_64"), _SGEMM_EX),
     **dict.fromkeys(("legacy", "legacy_64"), _LEGACY),
 }
+BACKENDS = [name for name in SUPPORTED if name not in (None, "numpy")]
+EVERY_PRODUCT = [
+    *(
+        Types(dtype, out, compute, scaled, b_dtype)
+        for dtype, results in PRODUCTS.items()
+        for b_dtype in (FP8 if dtype in FP8 else (dtype,))
+        for out, computes in results.items()
+        for compute in computes
+        for scaled in ((False,) if DTYPES[dtype].kind != "float" else (False, True))
+    ),
+    *(Types("int8", out, scaled=True) for out in SCALED_RESULTS),
+]
 
 
 def pick(rng, *choices):
@@ -100,8 +112,8 @@ def check_random_call(rng, kind, types, backend=None, largest=(40, 40, 40), reme
             pick(rng, 1, *rng.integers(1, most + 1, 3), *16 * rng.integers(1, most // 16 + 1, 3))
         )
 
-    def operand(shape, dtype):
-        if len(shape) < 2 or rng.random() > 0.03:
+    def operand(shape, dtype, repeats=False):
+        if len(shape) < 2 or not repeats:
             return random(rng, shape, dtype)
         axis = rng.integers(len(shape))
         return np.broadcast_to(random(rng, (*shape[:axis], 1, *shape[axis + 1 :]), dtype), shape)
@@ -116,7 +128,10 @@ def check_random_call(rng, kind, types, backend=None, largest=(40, 40, 40), reme
     ]
     a_batch, b_batch = ((), ()) if "sgemm" in (backend or "") else pick(rng, *batches)
     b_dtype = types.b_dtype or types.dtype
-    a, b = operand((*a_batch, m, k), types.dtype), operand((*b_batch, k, n), b_dtype)
+    # Never both: the oracle takes the terms of a sum to be independent.
+    repeated = rng.integers(30)
+    a = operand((*a_batch, m, k), types.dtype, repeated == 0)
+    b = operand((*b_batch, k, n), b_dtype, repeated == 1)
     if not types.scaled and rng.random() < 0.1:
         a, b = pick(rng, (operand((k,), types.dtype), b), (a, operand((k,), b_dtype)))
     shape = np.matmul(
