@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.doctor.support import codes, doctor_process
+from tests.doctor.support import codes
+from tests.support.doctor import doctor_process
 
 WHEELS = Path(os.environ["GEMM_DOCTOR_WHEELS"]).resolve()
 VERSIONS = ("11.11.3", "12.1.3", "12.9.1", "13.1.0")

@@ -1,42 +1,16 @@
-"""Runs gemm-doctor, and writes logs and libraries for it to look at."""
+"""Logs, errors and libraries for gemm-doctor to look at."""
 
 import gzip
 import json
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
-
-from gemm_core.diagnostics.cli import app
 
 DATA = Path(__file__).parent / "data"
-ROOT = Path(__file__).parents[2]
-
-
-def doctor(*arguments, stdin=None):
-    return CliRunner().invoke(app, list(map(str, arguments)), input=stdin, catch_exceptions=False)
-
-
-def doctor_json(command, *arguments, stdin=None):
-    result = doctor(command, "--json", *arguments, stdin=stdin)
-    assert result.exit_code in (0, 1), result.stderr
-    return json.loads(result.stdout)
-
-
-def doctor_process(*arguments, **variables):
-    """For what needs real file descriptors, or variables that are read at start-up."""
-    return subprocess.run(
-        [sys.executable, "-m", "gemm_core", *map(str, arguments)],
-        env=os.environ | variables,
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+OWN_ERRORS = json.loads((DATA / "own_errors.json").read_text())
 
 
 def sample(name):
@@ -81,6 +55,14 @@ def lt_line(m, n, k, dtype="R_16F", routine="cublasLtMatmul", compute="32F", ext
         f"computeDesc=[computeType=COMPUTE_{compute} scaleType=R_32F {extra}] "
         f"algo=[{algo or 'algoId=21'}] workSpace=0X0 beta=0 outOfPlace=0 stream=0X0\n"
     )
+
+
+def lt_failure(status="NOT_SUPPORTED", ops="1 0", sizes="64 64 64", lds="64 64 64", types=""):
+    names = ["transpose_mat1", "transpose_mat2", "m", "n", "k", "mat1_ld", "mat2_ld", "result_ld"]
+    values = f"{ops} {sizes} {lds}".split()
+    pairs = " ".join(f"{name} {value}" for name, value in zip(names, values, strict=True))
+    types = types or "abcType 14 computeType 68"
+    return f"CUBLAS_STATUS_{status} when calling cublasLtMatmul with {pairs} {types} scaleType 0"
 
 
 def compile_library(path, source, *flags):

@@ -7,15 +7,8 @@ import pytest
 from gemm_core import Environment, GemmSpec, OperandError
 from gemm_core.diagnostics import audit
 from gemm_core.diagnostics.logs import calls
-from tests.doctor.support import (
-    DATA,
-    api_record,
-    doctor,
-    doctor_json,
-    doctor_process,
-    lt_line,
-    sample,
-)
+from tests.doctor.support import DATA, api_record, lt_line, sample
+from tests.support.doctor import doctor_json, doctor_process, invoke
 
 H100 = Environment.describe(gpu="H100", cublas="13.1.0")
 API, LT = DATA / "gpt2_api.log.gz", DATA / "gpt2_lt.log.gz"
@@ -200,7 +193,7 @@ def test_what_no_spec_can_express_is_listed(audited, log, reason):
 
 
 def test_an_illegal_call_is_an_error():
-    result = doctor("audit", "-", stdin=api_record(64, 64, 64, lda=32))
+    result = invoke("audit", "-", stdin=api_record(64, 64, 64, lda=32))
     assert (result.exit_code, "lda is 32" in result.stdout) == (1, True)
 
 
@@ -236,11 +229,11 @@ def test_its_json_feeds_check(tmp_path):
 
 
 def test_the_text_shows_what_the_user_wrote():
-    result = doctor("audit", API)
+    result = invoke("audit", API)
     assert "(1024 x 768) @ (50257 x 768).T float16" in result.stdout
     assert "50257 is not a multiple of 8: pad it to 50264" in result.stdout
-    assert (result.exit_code, doctor("audit", API, "--strict").exit_code) == (0, 1)
-    assert doctor("audit", API, "--strict", "--ignore", "misaligned").exit_code == 0
+    assert (result.exit_code, invoke("audit", API, "--strict").exit_code) == (0, 1)
+    assert invoke("audit", API, "--strict", "--ignore", "misaligned").exit_code == 0
 
 
 def test_a_command_keeps_its_output_and_its_status():
@@ -263,4 +256,4 @@ def test_bad_input_is_refused(audited, tmp_path):
     with pytest.raises(OperandError, match="no cuBLAS record"):
         audited("just some text\n")
     for arguments in ([], [tmp_path / "none.log"], [tmp_path], ["--", tmp_path / "none"]):
-        assert doctor("audit", *arguments).exit_code == 2
+        assert invoke("audit", *arguments).exit_code == 2

@@ -7,7 +7,8 @@ from gemm_core.backends.cublas.lt_descriptors import Algorithm
 from gemm_core.backends.cublas.screening import condemned, screened
 from gemm_core.diagnostics.bugs.conditions import FACTS
 from gemm_core.versions import parse_version
-from tests.doctor.support import compile_library, doctor, doctor_json
+from tests.doctor.support import compile_library
+from tests.support.doctor import doctor_json, invoke
 
 MPS = {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "40"}
 EMULATED = {"CUBLAS_EMULATE_DOUBLE_PRECISION": "1"}
@@ -142,8 +143,8 @@ def test_the_list_and_the_nearest_fix():
     assert (listed["K49"]["nearest_fix"], listed["K70"]["standing"]) == (None, "may apply")
     assert not {"K52", "K47"} & listed.keys()
     assert (result["nearest_fix"], result["newer_than_database"]) == ("13.8.0", False)
-    assert "CUB-9572" in doctor("bugs", "k51", "--gpu", "H100").stdout
-    assert doctor("bugs", "K99").exit_code == 2
+    assert "CUB-9572" in invoke("bugs", "k51", "--gpu", "H100").stdout
+    assert invoke("bugs", "K99").exit_code == 2
 
 
 def test_no_fix_is_named_that_has_dropped_the_gpu():
@@ -156,7 +157,7 @@ def test_a_newer_library_is_never_called_clean(cublas):
     described = ("--cublas", cublas, "--gpu", "A100")
     check = ("check", "-m", 8, "-n", 8, "-k", 8, "--dtype", "fp16")
     for command in (("bugs",), ("env",), check):
-        assert "newer than the database" in " ".join(doctor(*command, *described).stdout.split())
+        assert "newer than the database" in " ".join(invoke(*command, *described).stdout.split())
 
 
 def algorithm(number, splits, cluster):

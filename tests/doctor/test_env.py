@@ -7,7 +7,8 @@ import pytest
 
 from gemm_core.backends.cublas import search
 from gemm_core.diagnostics.installs import children
-from tests.doctor.support import codes, compile_library, doctor, doctor_json, fake_install
+from tests.doctor.support import codes, compile_library, fake_install
+from tests.support.doctor import doctor_json, invoke
 
 
 @pytest.fixture(autouse=True)
@@ -90,7 +91,7 @@ def test_another_python_and_its_framework(tmp_path):
     ],
 )
 def test_bad_usage(arguments):
-    assert doctor("env", *arguments).exit_code == 2
+    assert invoke("env", *arguments).exit_code == 2
 
 
 def test_a_driver_that_is_too_old():
@@ -104,7 +105,7 @@ def test_variables_and_markdown(tmp_path, monkeypatch):
     library = fake_install(tmp_path / "home/pcurie/mcurie_env/radium7/```", "12.4.5")
     monkeypatch.setenv(search.OVERRIDE, str(library))
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
-    output = doctor("env", "--markdown").stdout
+    output = invoke("env", "--markdown").stdout
     assert "/home/USER/USER_env/HOST/```/libcublas.so.12" in output
     assert "curie" not in output
     assert (output[:9], output[-6:]) == ("````text\n", "\n````\n")

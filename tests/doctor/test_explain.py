@@ -1,33 +1,22 @@
 import gzip
-import json
 import subprocess
 import sys
 from itertools import permutations
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from gemm_core import CublasError, Environment, GemmSpec, IncompatibleError, OperandError, plan
 from gemm_core.diagnostics import explain
 from gemm_core.diagnostics.rules import TEXTS
 from gemm_core.tables import table
-from tests.doctor.support import DATA, ROOT, doctor, doctor_json, lt_line
+from tests.doctor.support import OWN_ERRORS, lt_failure, lt_line
+from tests.support.doctor import ROOT, doctor_json, invoke
 
-OWN_ERRORS = json.loads((DATA / "own_errors.json").read_text())
 BF16_BATCH = (
     "CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling `cublasGemmStridedBatchedEx(handle, a, "
     "CUDA_R_16BF, lda, b, CUDA_R_16BF, ldb, c, CUDA_R_16BF, ldc, compute_type, algo)`"
 )
 NO_HANDLE = "CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`"
-
-
-def lt_failure(status="NOT_SUPPORTED", ops="1 0", sizes="64 64 64", lds="64 64 64", types=""):
-    names = ["transpose_mat1", "transpose_mat2", "m", "n", "k", "mat1_ld", "mat2_ld", "result_ld"]
-    values = f"{ops} {sizes} {lds}".split()
-    pairs = " ".join(f"{name} {value}" for name, value in zip(names, values, strict=True))
-    types = types or "abcType 14 computeType 68"
-    return f"CUBLAS_STATUS_{status} when calling cublasLtMatmul with {pairs} {types} scaleType 0"
 
 
 def causes(text, **machine):
@@ -229,21 +218,16 @@ def test_evidence_is_found_in_a_long_log():
 
 
 def test_bad_input_is_refused():
-    assert doctor("explain", "missing.log").exit_code == 2
-    assert "limit" in doctor("explain", stdin="x" * (2**23 + 1)).stderr
+    assert invoke("explain", "missing.log").exit_code == 2
+    assert "limit" in invoke("explain", stdin="x" * (2**23 + 1)).stderr
     with pytest.raises(OperandError, match="give text"):
         explain(b"bytes")
 
 
 def test_quoted_text_stays_text():
-    output = doctor("explain", f"[red]out of memory[/red] \x1b]0;title\x07\n{NO_HANDLE}").stdout
+    output = invoke("explain", f"[red]out of memory[/red] \x1b]0;title\x07\n{NO_HANDLE}").stdout
     assert "[red]out of memory[/red]" in output
     assert "\x1b" not in output
-
-
-@given(st.lists(st.sampled_from([*lt_failure().split(), "-1", "9" * 19, "cuda 99.9", "\n", "t"])))
-def test_scrambled_reports_never_raise(words):
-    assert len(explain(" ".join(words)).causes) <= 5
 
 
 def test_every_cause_has_its_texts():

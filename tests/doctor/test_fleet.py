@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.doctor.support import doctor, doctor_json
+from tests.support.doctor import doctor_json, invoke
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def node(tmp_path):
 def test_a_uniform_fleet_passes(node, tmp_path):
     result = doctor_json("fleet", tmp_path)
     assert (len(result["groups"]), result["odd"], result["dead"]) == (1, [], [])
-    assert doctor("fleet", tmp_path, "--strict").exit_code == 0
+    assert invoke("fleet", tmp_path, "--strict").exit_code == 0
 
 
 def test_odd_nodes_and_how_they_differ(node, tmp_path):
@@ -36,7 +36,7 @@ def test_odd_nodes_and_how_they_differ(node, tmp_path):
         {"gpus": "1 x H100"},
         {"variables": "NVIDIA_TF32_OVERRIDE=0"},
     ]
-    assert [doctor("fleet", tmp_path, *flags).exit_code for flags in ([], ["--strict"])] == [0, 1]
+    assert [invoke("fleet", tmp_path, *flags).exit_code for flags in ([], ["--strict"])] == [0, 1]
 
 
 def test_dead_nodes(node, tmp_path):
@@ -47,7 +47,7 @@ def test_dead_nodes(node, tmp_path):
     dead = {each["node"]: each["reason"] for each in doctor_json("fleet", tmp_path)["dead"]}
     assert dead.keys() == {"blind", "bare", "[red]silent", "cut"}
     assert dead["blind"] == "the driver sees no GPU"
-    result = doctor("fleet", tmp_path)
+    result = invoke("fleet", tmp_path)
     assert (result.exit_code, "[red]silent" in result.stdout) == (1, True)
 
 
@@ -59,11 +59,11 @@ def test_only_verdicts_that_differ_are_shown(node, tmp_path):
     assert difference["spec"]["lda"] == 1073741888
     found = [[each["bug"] for each in verdict["findings"]] for verdict in difference["verdicts"]]
     assert found == [[], ["K51"]]
-    assert "error K51" in doctor("fleet", tmp_path, "--specs", specs).stdout
+    assert "error K51" in invoke("fleet", tmp_path, "--specs", specs).stdout
 
 
 def test_bad_input(tmp_path):
-    assert doctor("fleet", tmp_path).exit_code == 2
-    assert doctor("fleet", tmp_path / "none.json").exit_code == 2
+    assert invoke("fleet", tmp_path).exit_code == 2
+    assert invoke("fleet", tmp_path / "none.json").exit_code == 2
     (tmp_path / "other.json").write_text("[]")
-    assert "not a snapshot" in doctor("fleet", tmp_path).stderr
+    assert "not a snapshot" in invoke("fleet", tmp_path).stderr

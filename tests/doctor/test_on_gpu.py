@@ -11,7 +11,8 @@ from gemm_core import Environment, GemmSpec
 from gemm_core.backends.cublas.handles import session_for
 from gemm_core.backends.cublas.lt_descriptors import Matmul
 from gemm_core.backends.cublas.screening import LiveKernel, condemned
-from tests.doctor.support import codes, doctor_json, doctor_process, lt_line
+from tests.doctor.support import codes, lt_line
+from tests.support.doctor import doctor_json, doctor_process
 
 pytestmark = pytest.mark.gpu
 

@@ -3,7 +3,7 @@ import pytest
 from gemm_core import Environment, GemmSpec
 from gemm_core.diagnostics.installs.selftest import cases, verify
 from gemm_core.dtypes import PRODUCTS
-from tests.doctor.support import doctor, doctor_json
+from tests.support.doctor import doctor_json, invoke
 
 FLAWED_BACKEND = """
 import os, signal
@@ -38,7 +38,7 @@ def test_every_type_passes_on_the_cpu():
 
 
 def test_a_missing_gpu_fails_only_when_required():
-    result = doctor("selftest", "--require-gpus", 1)
+    result = invoke("selftest", "--require-gpus", 1)
     assert (result.exit_code, "error no-gpu" in result.stdout) == (1, True)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from gemm_core import GemmSpec, OperandError
 from gemm_core.diagnostics.spec_files import MOST_SPECS, read_specs
-from tests.doctor.support import doctor
+from tests.support.doctor import invoke
 
 CLEAN = "m,n,k,dtype,trans_b,bias\n4096,50257,768,bf16,T,true\n8,8,8,fp32,,\n"
 SPECS = [
@@ -90,7 +90,7 @@ def test_bad_files_are_refused_by_name(read, content, complaint):
 def test_a_cell_is_printed_as_text(tmp_path):
     path = tmp_path / "specs.csv"
     path.write_text("m,n,k,dtype,[red]\x1b[2J\n8,8,8,[/bold]\n")
-    result = doctor("check", path)
+    result = invoke("check", path)
     assert result.exit_code == 2
     assert "[red]\\x1b[2J" in result.stderr
     assert "[/bold]" in result.stderr
