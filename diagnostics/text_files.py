@@ -5,15 +5,32 @@ import gzip
 import io
 import json
 import re
+import sys
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
 from gemm_core.errors import OperandError
 
-# What a damaged or cut-off file raises as it is read.
-READ_ERRORS = (OSError, EOFError, zlib.error)
+STDIN = Path("-")
 _COLOURS = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\(B)")
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[IO[bytes]]:
+    """A file, or STDIN. What a damaged one raises as it is read becomes an OperandError."""
+    try:
+        if path != STDIN:
+            with path.open("rb") as raw:
+                yield raw
+        elif sys.stdin is None:
+            raise OperandError("standard input is closed")
+        else:
+            yield sys.stdin.buffer
+    except (OSError, EOFError, zlib.error) as problem:
+        raise unreadable(path, problem) from None
 
 
 def decoded(raw: IO[bytes]) -> io.TextIOWrapper:
@@ -39,32 +56,26 @@ def plain(text: str) -> str:
     return (_COLOURS.sub("", text) if "\x1b" in text else text).replace("\xa0", " ")
 
 
-def unreadable(name: object, problem: Exception) -> OperandError:
-    return OperandError(f"{name} cannot be read: {getattr(problem, 'strerror', None) or problem}")
+def _name(path: Path) -> str:
+    return "standard input" if path == STDIN else str(path)
 
 
-def read_stream(raw: IO[bytes], name: object, limit: int) -> str:
-    """All of it, unless it unpacks to more than `limit` characters."""
-    try:
-        with decoded(raw) as stream:
-            text = stream.read(limit + 1)
-    except READ_ERRORS as problem:
-        raise unreadable(name, problem) from None
-    if len(text) > limit:
-        raise OperandError(f"{name} is larger than {limit // 2**20} MiB, which is the limit")
-    return text
+def unreadable(path: Path, problem: Exception) -> OperandError:
+    reason = getattr(problem, "strerror", None) or problem
+    return OperandError(f"{_name(path)} cannot be read: {reason}")
 
 
 def read_text(path: Path, limit: int) -> str:
-    try:
-        with path.open("rb") as raw:
-            return read_stream(raw, path, limit)
-    except OSError as problem:
-        raise unreadable(path, problem) from None
+    """All of it, unless it unpacks to more than `limit` characters."""
+    with opened(path) as raw, decoded(raw) as stream:
+        text = stream.read(limit + 1)
+    if len(text) > limit:
+        raise OperandError(f"{_name(path)} is larger than {limit // 2**20} MiB, which is the limit")
+    return text
 
 
-def parse_json(text: str, name: object) -> Any:
+def parse_json(text: str, path: Path) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as problem:
-        raise unreadable(name, problem) from None
+        raise unreadable(path, problem) from None

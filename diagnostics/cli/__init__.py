@@ -1,5 +1,8 @@
 """gemm-doctor. Each command has a file; `parameters` and `output` are what they share."""
 
+import io
+import sys
+
 import typer
 
 import gemm_core
@@ -48,4 +51,7 @@ def _doctor(
 
 
 def main() -> None:
+    # The output quotes its input, which a pipe on Windows or an old locale may have no bytes for.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="gemm-doctor")

@@ -1,8 +1,8 @@
 """gemm-doctor audit."""
 
-import sys
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -29,19 +29,12 @@ from gemm_core.diagnostics.cli.parameters import (
 )
 from gemm_core.diagnostics.cli.timings import duration, outcome_json
 from gemm_core.diagnostics.installs.children import ending
-from gemm_core.diagnostics.logs.auditing import (
-    Audit,
-    AuditedGemm,
-    audit_tally,
-    distinct_files,
-    require_records,
-)
+from gemm_core.diagnostics.logs.auditing import Audit, AuditedGemm, audit_tally
 from gemm_core.diagnostics.logs.calls import Tally
 from gemm_core.diagnostics.logs.measuring import Measurement, measure
-from gemm_core.diagnostics.logs.reading import read_log, read_stream
+from gemm_core.diagnostics.logs.reading import read_logs
 from gemm_core.diagnostics.logs.recording import record
 from gemm_core.diagnostics.terms import as_written
-from gemm_core.diagnostics.text_files import READ_ERRORS, unreadable
 from gemm_core.environment import Environment
 from gemm_core.errors import GemmError, OperandError
 from gemm_core.spec import GemmSpec
@@ -84,10 +77,9 @@ def audit(
     if program:
         with tempfile.TemporaryDirectory(prefix="gemm-doctor-", ignore_cleanup_errors=True) as name:
             status = record(program, Path(name), output_to_stderr=as_json)
-            tally = _read(sorted(Path(name).iterdir()))
+            tally = _read(sorted(Path(name).iterdir()), may_be_empty=True)
     else:
-        tally = _read(distinct_files(logs or ()))
-        require_records(tally)
+        tally = _read(logs or [])
     if described is None and (program or timed):
         described = _this_gpu()
     result = audit_tally(tally, described, policy.ignore)
@@ -118,19 +110,13 @@ def _this_gpu() -> Environment | None:
     return Environment(**{name: getattr(here, name) for name in kept}) if here.has_gpu else None
 
 
-def _read(paths: list[Path]) -> Tally:
-    tally = Tally()
-    total = sum(path.stat().st_size for path in paths if path.is_file())
+def _read(paths: list[Path], *, may_be_empty: bool = False) -> Tally:
+    total = 0
+    for path in paths:
+        with suppress(OSError):  # Reading it will tell what is wrong.
+            total += path.stat().st_size
     with progress("Reading", total) as advance:
-        for path in paths:
-            if str(path) != "-":
-                read_log(path, tally, advance)
-                continue
-            try:
-                read_stream(sys.stdin.buffer, tally, advance)
-            except READ_ERRORS as problem:
-                raise unreadable("standard input", problem) from None
-    return tally
+        return read_logs(paths, advance, may_be_empty=may_be_empty)
 
 
 def _measure(result: Audit) -> _Measured:

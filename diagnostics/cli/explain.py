@@ -13,11 +13,12 @@ from gemm_core.diagnostics.cli.parameters import command, with_json, with_named_
 from gemm_core.diagnostics.failures import ranking
 from gemm_core.diagnostics.failures.excerpts import LONGEST_TEXT
 from gemm_core.diagnostics.terms import as_written
-from gemm_core.diagnostics.text_files import read_stream, read_text
+from gemm_core.diagnostics.text_files import STDIN, read_text
 from gemm_core.environment import Environment
 from gemm_core.errors import OperandError
 
-_FILE_NAME = re.compile(r"\S+\.(log|txt|out|err|gz|json|md)")
+# Taken for text, a mistyped name would get the answer that nothing is wrong.
+_FILE_NAME = re.compile(r"\S+\.(log|txt|out|err|gz|json|md|[oe][0-9]+)|[\w.~-]*(/[\w.~-]*)+")
 
 
 @command(with_named_machine, with_json)
@@ -48,9 +49,9 @@ def explain(
 
 def _text(source: str) -> str:
     if source == "-":
-        if sys.stdin.isatty():
+        if sys.stdin and sys.stdin.isatty():
             print("Paste the error, and end it with Ctrl-D.", file=sys.stderr)
-        return read_stream(sys.stdin.buffer, "standard input", LONGEST_TEXT)
+        return read_text(STDIN, LONGEST_TEXT)
     # Path.exists raises for text that is too long to be a name.
     if os.path.exists(source):  # noqa: PTH110
         return read_text(Path(source), LONGEST_TEXT)

@@ -21,6 +21,7 @@ from gemm_core.findings import Finding, Report, Unchecked
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "cyan"}
 _QUIET_SECONDS = 3
+_QUOTED = 1000  # characters
 
 
 def text(value: object, style: str = "") -> Text:
@@ -42,7 +43,10 @@ def show(*parts: RenderableType, indent: int = 0) -> None:
 
 
 def complain(message: str) -> None:
-    Console(stderr=True, soft_wrap=True).print(text(message))
+    """It may quote input of any size, so a long one loses its middle."""
+    if len(message) > 2 * _QUOTED:
+        message = f"{message[:_QUOTED]} ... {message[-_QUOTED:]}"
+    print(text(message).plain, file=sys.stderr)
 
 
 def print_json(**content: Any) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from gemm_core.environment import Environment
@@ -15,6 +16,8 @@ _CARD = re.compile(
     re.I,
 )
 _BRANDS = re.compile(r"^((NVIDIA|Tesla|GeForce|GPU) +)+", re.I)
+# A look-up takes a millisecond, and a monitor's log has the word GPU on every line.
+_MOST_CARDS = 1000
 _VERSION = r"(\d{1,2}\.\d{1,2}(?:\.\d{1,3})?)"
 # For each field, the most telling first. nvidia-smi's "CUDA Version" is the driver's limit, and
 # nvcc's is the system's toolkit, which a framework's wheels do not use.
@@ -48,8 +51,8 @@ _PATTERNS = {
 
 
 def _card(text: str) -> str | None:
-    for match in _CARD.finditer(text):
-        name = _BRANDS.sub("", match[1])
+    names = dict.fromkeys(_BRANDS.sub("", name) for name in _CARD.findall(text))
+    for name in islice(names, _MOST_CARDS):
         card = find_card(name)
         # The card must be what comes first, and not a later word that looks like one.
         if card and re.match(rf"\d{{4}}|(Quadro |[RG]TX ?)?{card.split()[0]}", name, re.I):

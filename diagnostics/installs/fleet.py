@@ -1,5 +1,6 @@
 """Compares the snapshots of many nodes."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -51,7 +52,8 @@ class Verdict(NamedTuple):
 def _files(paths: Iterable[Path]) -> list[Path]:
     files: list[Path] = []
     for path in paths:
-        if not path.exists():
+        # Path.exists raises for a name that is too long, or in a folder that may not be read.
+        if not os.path.exists(path):  # noqa: PTH110
             raise OperandError(f"there is no file {path}")
         files += sorted(path.glob("*.json*")) if path.is_dir() else [path]
     return list(dict.fromkeys(files))

@@ -6,6 +6,7 @@ from typing import Any
 
 from gemm_core.diagnostics.logs.calls import Call
 from gemm_core.diagnostics.terms import LETTERS, cuda_compute, cuda_dtype
+from gemm_core.spec import parse_op
 
 _GEMM = re.compile(
     r"cublas(?:(?P<letter>[HSDCZ])g|G)emm(?:3m)?(?P<strided>Strided)?(?P<batched>Batched)?"
@@ -51,9 +52,9 @@ def read_call(routine: str, values: tuple[str, ...], math_mode: str) -> Call | N
     fields: dict[str, Any] = {"layout": "col", "batch": 1}
     try:
         fields |= {field: int(given[name]) for name, field in _SIZES.items() if name in given}
-        fields |= {f"trans_{name}": "NTC"[_number(given[f"trans{name}"])] for name in "ab"}
+        fields |= {f"trans_{name}": parse_op(_number(given[f"trans{name}"])) for name in "ab"}
         algo = _number(given.get("algo", "-1"))
-    except (ValueError, IndexError):
+    except ValueError:
         return None
     fields["alignment"] = min(int(given[name]) for name in ADDRESSES)
     try:

@@ -15,7 +15,8 @@ from gemm_core.diagnostics.logs.calls import PAST_THE_LIMIT, Call, Tally, alignm
 OPENING, CONTINUING = "I! cuBLAS", "i!"
 _HEADER = re.compile(r"(?: \(v([0-9.]+)\))? function \S+ (\w+)")
 _MATH_MODE = re.compile(r"MathMode=(\w+)")
-_CLOCK = re.compile(r"[0-9]+:[0-9]+:[0-9][0-9.,]*|[0-9]+\.[0-9]{3,}")
+# Were it tried from every digit, a long number would take quadratic time.
+_CLOCK = re.compile(r"(?<![0-9])[0-9]+(?::[0-9]+:[0-9][0-9.,]*|\.[0-9]{3,})")
 _LABEL = re.compile(r".{0,200}[]):|>]")
 _END = "Process"
 _MOST_OPEN, _MOST_WRITERS = 64, 4096

@@ -15,10 +15,9 @@ from gemm_core.costs import gemm_time
 from gemm_core.diagnostics.bugs.wording import bug_finding
 from gemm_core.diagnostics.logs.calls import Call, Tally
 from gemm_core.diagnostics.logs.grouping import Group, group
-from gemm_core.diagnostics.logs.reading import read_log
+from gemm_core.diagnostics.logs.reading import read_logs
 from gemm_core.dtypes import HALVES
 from gemm_core.environment import Environment
-from gemm_core.errors import OperandError
 from gemm_core.findings import Finding, Report, error, info
 from gemm_core.options import parse_options
 from gemm_core.spec import GemmSpec, has_product
@@ -77,24 +76,8 @@ def audit(
     ignore: Iterable[str] = (),
 ) -> Audit:
     """Check every GEMM in cuBLAS's logs, of either format. `env` is the machine that wrote them."""
-    tally = Tally()
-    files = [Path(each) for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    for path in distinct_files(files):
-        read_log(path, tally, lambda nbytes: None)
-    require_records(tally)
-    return audit_tally(tally, env, ignore)
-
-
-def distinct_files(paths: Iterable[Path]) -> list[Path]:
-    return list({os.path.realpath(path): path for path in paths}.values())
-
-
-def require_records(tally: Tally) -> None:
-    if not tally.recognised:
-        raise OperandError(
-            "there is no cuBLAS record in this: make a log with CUBLASLT_LOG_LEVEL=2, "
-            "or use `gemm-doctor audit -- COMMAND`"
-        )
+    files = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return audit_tally(read_logs(map(Path, files)), env, ignore)
 
 
 def audit_tally(tally: Tally, env: Environment | None, ignore: Iterable[str]) -> Audit:

@@ -32,7 +32,7 @@ class Call(NamedTuple):
     @property
     def is_internal(self) -> bool:
         """Whether a classic call made it: those show under names such as cublasLtHSHMatmul."""
-        return self.is_lt and self.routine != "cublasLtMatmul"
+        return self.is_lt and self.routine != "cublasLtMatmul" and bool(self.fields)
 
 
 PAST_THE_LIMIT = Call("any", obstacle=f"they came after {MOST_DISTINCT:,} other distinct records")

@@ -12,6 +12,7 @@ MARK = "[cublasLt]"
 # Only these lines stand for a launch. The Api line of the same call has no shapes.
 LAUNCH = re.compile(r"\[Trace\]\[(cublasLt[A-Z0-9]*Matmul)\]")
 _TABLE = re.compile(r"\b([ABCD]desc|computeDesc|algo)=\[([^\]]*)\]")
+_ENTRY = re.compile(r"\b(\w+)=(\S+)")
 _MATRIX_ADDRESS = re.compile(r" [ABCD]=(0[Xx]\w+)")
 _ADDRESS = re.compile(r"=0[Xx]\w+")
 _BETA = re.compile(r" beta=(\S+) ")
@@ -35,7 +36,7 @@ def without_addresses(message: str) -> tuple[str, int]:
 def read_call(routine: str, message: str, alignment: int) -> Call | None:
     """The GEMM that a line describes, or None if it is cut off or damaged."""
     found = _TABLE.findall(message)
-    tables = {name: dict(re.findall(r"(\w+)=(\S+)", body)) for name, body in found}
+    tables = {name: dict(_ENTRY.findall(body)) for name, body in found}
     if len(tables) != len(found):
         return None
     try:

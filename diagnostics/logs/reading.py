@@ -1,6 +1,7 @@
-"""Streams a log file, in either format or both, into a tally."""
+"""Streams log files, in either format or both, into a tally."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -8,23 +9,31 @@ from typing import IO
 from gemm_core.diagnostics.logs import lt_log
 from gemm_core.diagnostics.logs.api_log import CONTINUING, OPENING, ApiLog
 from gemm_core.diagnostics.logs.calls import Tally
-from gemm_core.diagnostics.text_files import READ_ERRORS, decoded, plain, unreadable
+from gemm_core.diagnostics.text_files import decoded, opened, plain
+from gemm_core.errors import OperandError
 
 _CHUNK = 2**16
 _LONGEST_LINE = 2**12  # cuBLAS's longest have about 1,200 characters.
 Advance = Callable[[int], None]
 
 
-def read_log(path: Path, tally: Tally, advance: Advance) -> None:
-    """`advance` is told of each stretch of the file's bytes as it is read."""
-    try:
-        with path.open("rb") as raw:
-            read_stream(raw, tally, advance)
-    except READ_ERRORS as problem:
-        raise unreadable(path, problem) from None
+def read_logs(
+    paths: Iterable[Path], advance: Advance = lambda nbytes: None, *, may_be_empty: bool = False
+) -> Tally:
+    """Each file once. `advance` is told of each stretch of bytes as it is read."""
+    tally = Tally()
+    for path in {os.path.realpath(path): path for path in paths}.values():
+        with opened(path) as raw:
+            _read(raw, tally, advance)
+    if not (tally.recognised or may_be_empty):
+        raise OperandError(
+            "there is no cuBLAS record in this: make a log with CUBLASLT_LOG_LEVEL=2, "
+            "or use `gemm-doctor audit -- COMMAND`"
+        )
+    return tally
 
 
-def read_stream(raw: IO[bytes], tally: Tally, advance: Advance) -> None:
+def _read(raw: IO[bytes], tally: Tally, advance: Advance) -> None:
     api = ApiLog(tally)
     for lines in _batches(raw, tally, advance):
         for line in lines:
