@@ -2,6 +2,7 @@
 
 import pytest
 
+from gemm_core import Finding, register_rule
 from tests.support.doctor import doctor
 
 GEMM = "-m 16 -n 16 -k 16 --dtype fp16"
@@ -25,6 +26,8 @@ def test_check_as_json():
     [
         (CUDA90, 1),
         (f"{CUDA90} --ignore cuda90-shape-bug", 0),
+        (f"{CUDA90} --ignore 'k51, CUDA90-shape-bug'", 0),
+        (f"{CUDA90} --ignore K999", 2),
         (f"{GPT2} --gpu H100", 0),
         (f"{GPT2} --gpu H100 --strict", 1),
         (f"{GEMM} --gpu H100 --backend legacy", 1),
@@ -40,6 +43,27 @@ def test_check_as_json():
 def test_exit_status(arguments, status):
     answer = doctor(f"check {arguments}", status)
     assert bool(answer.stderr) == (status == 2)
+
+
+@pytest.mark.parametrize("command", [f"check {GEMM}", "env", "audit -", "fleet .", "selftest"])
+def test_a_misspelt_code_is_refused(command):
+    assert "Did you mean misaligned?" in doctor(f"{command} --ignore misalined", 2).stderr
+
+
+def test_a_plug_in_may_have_codes_of_its_own():
+    register_rule(lambda spec, env: [Finding(code="house-rule", severity="error", message="no")])
+    assert "house-rule" in doctor(f"check {GEMM} --gpu H100", 1).stdout
+    assert doctor(f"check {GEMM} --gpu H100 --ignore house-rule").stderr == ""
+    answer = doctor(f"check {GEMM} --gpu H100 --ignore house-rule,misalined")
+    assert "Did you mean misaligned?" in answer.stderr
+
+
+def test_json_may_come_before_the_command():
+    assert doctor("--json rules").json == doctor("rules --json").json
+
+
+def test_help_describes_each_command_in_full():
+    assert "..." not in doctor("--help").stdout.partition("Commands:")[2]
 
 
 def test_without_a_gpu_check_still_runs_the_shape_rules(standin):
@@ -121,3 +145,4 @@ def test_rules():
     assert "misaligned" in doctor("rules").stdout
     assert "50257" in doctor("rules misaligned --json").json["rules"][0]["example"]
     assert "Did you mean misaligned" in doctor("rules misalined", 2).stderr
+    assert "gemm-doctor bugs K51" in doctor("rules K51", 2).stderr

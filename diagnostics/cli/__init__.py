@@ -1,4 +1,4 @@
-"""gemm-doctor. Each command has a file; `parameters` and `output` are what they share."""
+"""gemm-doctor. Each command has a file of its name; the other files are what they share."""
 
 import io
 import sys
@@ -18,18 +18,20 @@ from gemm_core.diagnostics.cli import (
     selftest,
     tune,
 )
-from gemm_core.diagnostics.cli.parameters import command, with_json
+from gemm_core.diagnostics.cli.declaring import command
+from gemm_core.diagnostics.cli.parameters import with_json
 
 app = typer.Typer(
     name="gemm-doctor", add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )  # fmt: skip
-for _function in (env.env, explain.explain):
-    app.command()(_function)
-app.command(cls=audit.KeepsCommand)(audit.audit)
-for _function in (check.check, run.run, tune.tune, selftest.selftest, fleet.fleet, bugs.bugs):
-    app.command()(_function)
-app.command()(rules.rules)
+for _function in (
+    env.env, explain.explain, audit.audit, check.check, run.run, tune.tune, selftest.selftest,
+    fleet.fleet, bugs.bugs, rules.rules,
+):  # fmt: skip
+    _parser = audit.KeepsCommand if _function is audit.audit else None
+    # With no short_help, the list of commands cuts each description off at the end of a line.
+    app.command(cls=_parser, short_help=_function.__doc__)(_function)
 
 
 @app.callback(invoke_without_command=True)
@@ -48,6 +50,8 @@ def _doctor(
         raise typer.Exit
     if context.invoked_subcommand is None:
         app(["env", *["--json"] * as_json], prog_name="gemm-doctor")
+    elif as_json:
+        context.default_map = {context.invoked_subcommand: {"json": True}}
 
 
 def main() -> None:

@@ -10,23 +10,11 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from gemm_core.diagnostics.cli.output import (
-    grid,
-    print_json,
-    progress,
-    report_json,
-    show,
-    show_findings,
-    show_unchecked,
-    text,
-)
-from gemm_core.diagnostics.cli.parameters import (
-    Policy,
-    command,
-    with_json,
-    with_named_machine,
-    with_policy,
-)
+from gemm_core.diagnostics.cli.declaring import command
+from gemm_core.diagnostics.cli.output import grid, print_json, progress, show, text
+from gemm_core.diagnostics.cli.parameters import with_json, with_named_machine
+from gemm_core.diagnostics.cli.policy import Policy, with_policy
+from gemm_core.diagnostics.cli.reports import report_json, show_findings, show_unchecked
 from gemm_core.diagnostics.cli.timings import duration, outcome_json
 from gemm_core.diagnostics.installs.children import ending
 from gemm_core.diagnostics.logs.auditing import Audit, AuditedGemm, audit_tally
@@ -34,9 +22,11 @@ from gemm_core.diagnostics.logs.calls import Tally
 from gemm_core.diagnostics.logs.measuring import Measurement, measure
 from gemm_core.diagnostics.logs.reading import read_logs
 from gemm_core.diagnostics.logs.recording import record
+from gemm_core.diagnostics.phrases import counted
 from gemm_core.diagnostics.terms import as_written
 from gemm_core.environment import Environment
 from gemm_core.errors import GemmError, OperandError
+from gemm_core.options import Options
 from gemm_core.spec import GemmSpec
 
 _ROWS, _DETAILS = 30, 10
@@ -82,17 +72,17 @@ def audit(
         tally = _read(logs or [])
     if described is None and (program or timed):
         described = _this_gpu()
-    result = audit_tally(tally, described, policy.ignore)
+    result = audit_tally(tally, described, Options(ignore=policy.ignore))
     measured = _measure(result) if timed else {}
 
     if as_json:
         print_json(
-            environment=result.environment.model_dump(mode="json"),
+            environment=result.environment,
             command={"arguments": program, "exit_status": status} if program else None,
             calls=result.calls,
             unreadable=result.unreadable,
             reports=[partial(_json, each, measured.get(each.spec)) for each in result.reports],
-            unchecked=[each.model_dump(mode="json") for each in result.unchecked],
+            unchecked=result.unchecked,
         )
     else:
         if status is not None:
@@ -129,7 +119,7 @@ def _measure(result: Audit) -> _Measured:
 
 
 def _json(report: AuditedGemm, measured: Measurement | None) -> dict[str, Any]:
-    entry = report_json(report) | {"as_written": as_written(report.spec)}
+    entry = report_json(report, report.count) | {"as_written": as_written(report.spec)}
     if measured:
         outcomes = {"logged": measured.logged, "planned": measured.planned}
         entry["measured"] = {
@@ -152,7 +142,8 @@ def _row(number: int, report: AuditedGemm, measured: Measurement | None) -> list
 def _show(result: Audit, measured: _Measured) -> None:
     reports = result.reports
     show(text(f"On {result.environment}"))
-    show(text(f"{result.calls:,} GEMM calls, with {len(reports):,} distinct specs", "bold"))
+    calls, specs = counted(result.calls, "GEMM call"), counted(len(reports), "distinct spec")
+    show(text(f"{calls}, with {specs}", "bold"))
     if reports:
         timings = ("As logged", "As planned") if measured else ()
         header = ("", "Calls", "As written (row-major)", "Lost", *timings, "Findings")
@@ -174,8 +165,8 @@ def _show(result: Audit, measured: _Measured) -> None:
         gains.update(dict.fromkeys(report.advice, report.count))
     if gains:
         show("", text("What to change", "bold"))
-        lines = (f"{advice} ({count:,} calls)" for advice, count in gains.items())
-        show(*map(text, list(lines)[:_DETAILS]), indent=2)
+        lines = [f"{advice} ({counted(count, 'call')})" for advice, count in gains.items()]
+        show(*map(text, lines[:_DETAILS]), indent=2)
     elif not result.calls:
         show(text("No GEMM was logged. Kernels of Triton, CUTLASS or XLA's own leave no record."))
 

@@ -13,8 +13,9 @@ from gemm_core.diagnostics.bugs.releases import (
     release_name,
 )
 from gemm_core.diagnostics.bugs.wording import newer_than_database
+from gemm_core.diagnostics.cli.declaring import command
 from gemm_core.diagnostics.cli.output import grid, labelled, print_json, show, text
-from gemm_core.diagnostics.cli.parameters import command, with_json, with_machine
+from gemm_core.diagnostics.cli.parameters import with_json, with_machine
 from gemm_core.environment import Environment
 from gemm_core.errors import OperandError
 from gemm_core.versions import dotted
@@ -37,7 +38,7 @@ def bugs(
     fix, too_new = nearest_fix(fixable, env), is_newer_than_database(env.cublas_version or ())
     if as_json:
         print_json(
-            environment=env.model_dump(mode="json"),
+            environment=env,
             bugs=[_json(bug, env) for bug in chosen],
             nearest_fix=fix and dotted(fix),
             database=newest_covered(),

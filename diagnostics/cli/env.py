@@ -8,16 +8,11 @@ import typer
 
 import gemm_core
 from gemm_core import registry
-from gemm_core.diagnostics.cli.output import grid, print_json, show, show_findings, text
-from gemm_core.diagnostics.cli.parameters import (
-    Policy,
-    command,
-    with_json,
-    with_machine,
-    with_policy,
-    with_required_gpus,
-)
-from gemm_core.diagnostics.cli.requests import fewer_gpus
+from gemm_core.diagnostics.cli.declaring import command
+from gemm_core.diagnostics.cli.output import grid, print_json, show, text
+from gemm_core.diagnostics.cli.parameters import with_json, with_machine
+from gemm_core.diagnostics.cli.policy import Policy, too_few_gpus, with_policy, with_required_gpus
+from gemm_core.diagnostics.cli.reports import show_findings
 from gemm_core.diagnostics.installs.copies import Copy
 from gemm_core.diagnostics.installs.privacy import anonymous
 from gemm_core.diagnostics.installs.settings import setting_findings
@@ -64,7 +59,7 @@ def env(
     # The survey knows a crash for what it is, where the rules see only that something is missing.
     crashes = tuple(each.message for each in found.findings)
     findings = policy.kept(
-        fewer_gpus(required_gpus, len(devices))
+        too_few_gpus(required_gpus, len(devices))
         + [e for e in results if isinstance(e, Finding) and not e.message.endswith(crashes)]
         + found.findings
     )
@@ -73,16 +68,13 @@ def env(
     }
     if as_json:
         print_json(
-            environment=main.model_dump(mode="json"),
-            devices=[each.model_dump(mode="json") for each in devices],
-            libraries=[each.model_dump(mode="json") for each in found.copies],
-            findings=[each.model_dump(mode="json") for each in findings],
-            unchecked=[
-                each.model_dump(mode="json") for each in results if isinstance(each, Unchecked)
-            ],
+            environment=main,
+            devices=devices,
+            libraries=found.copies,
+            findings=findings,
+            unchecked=[each for each in results if isinstance(each, Unchecked)],
             backends=[
-                {"name": name, "objections": [each.model_dump(mode="json") for each in objections]}
-                for name, objections in verdicts.items()
+                {"name": name, "objections": objections} for name, objections in verdicts.items()
             ],
         )
     else:

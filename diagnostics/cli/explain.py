@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
+from gemm_core.diagnostics.cli.declaring import command
 from gemm_core.diagnostics.cli.output import grid, labelled, print_json, show, text
-from gemm_core.diagnostics.cli.parameters import command, with_json, with_named_machine
+from gemm_core.diagnostics.cli.parameters import with_json, with_named_machine
 from gemm_core.diagnostics.failures import ranking
 from gemm_core.diagnostics.failures.excerpts import LONGEST_TEXT
 from gemm_core.diagnostics.terms import as_written

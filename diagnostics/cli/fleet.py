@@ -5,10 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
+from gemm_core.diagnostics.cli.declaring import command
 from gemm_core.diagnostics.cli.output import complain, grid, labelled, print_json, show, text
-from gemm_core.diagnostics.cli.parameters import Policy, command, with_json, with_policy
+from gemm_core.diagnostics.cli.parameters import with_json
+from gemm_core.diagnostics.cli.policy import Policy, with_policy
 from gemm_core.diagnostics.installs.fleet import Fleet, Verdict, read_fleet, verdict_of
+from gemm_core.diagnostics.phrases import counted
 from gemm_core.diagnostics.spec_files import read_specs
+from gemm_core.options import Options
 from gemm_core.spec import GemmSpec
 
 _MOST_NAMES = 12
@@ -27,9 +31,10 @@ def fleet(
     ] = None,
 ) -> None:
     """Group nodes by their snapshots, and name the odd and the dead ones."""
-    nodes = read_fleet(snapshots, policy.ignore)
+    options = Options(ignore=policy.ignore)
+    nodes = read_fleet(snapshots, options)
     verdicts = {
-        spec: [verdict_of(spec, group, policy.ignore) for group in nodes.groups]
+        spec: [verdict_of(spec, group, options) for group in nodes.groups]
         for spec, _ in (read_specs(specs, complain) if specs else ())
     }
     differing = {
@@ -42,15 +47,14 @@ def fleet(
                     "nodes": group.nodes,
                     "traits": group.traits,
                     "differences": nodes.differences(group),
-                    "environment": group.snapshot.environment.model_dump(mode="json"),
+                    "environment": group.snapshot.environment,
                 }
                 for group in nodes.groups
             ],
             odd=nodes.odd,
             dead=[{"node": name, "reason": reason} for name, reason in nodes.dead.items()],
             differences=[
-                {"spec": spec.model_dump(mode="json"), "verdicts": list(map(_json, row))}
-                for spec, row in differing.items()
+                {"spec": spec, "verdicts": list(map(_json, row))} for spec, row in differing.items()
             ],
         )
     else:
@@ -63,14 +67,13 @@ def fleet(
 
 
 def _json(verdict: Verdict) -> dict[str, Any]:
-    findings = [each.model_dump(mode="json") for each in verdict.findings]
-    return {"plans": verdict.plans, "findings": findings}
+    return {"plans": verdict.plans, "findings": verdict.findings}
 
 
 def _show_nodes(nodes: Fleet) -> None:
     odd = set(nodes.odd)
     total = sum(len(group.nodes) for group in nodes.groups) + len(nodes.dead)
-    show(text(f"{total} nodes: {len(odd)} odd, {len(nodes.dead)} dead", "bold"))
+    show(text(f"{counted(total, 'node')}: {len(odd)} odd, {len(nodes.dead)} dead", "bold"))
     for number, group in enumerate(nodes.groups, 1):
         # The odd ones are what the reader came for, so all of those are named.
         shown = group.nodes if number > 1 else group.nodes[:_MOST_NAMES]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from pydantic import BaseModel
 from rich.console import Console, RenderableType
 from rich.padding import Padding
 from rich.progress import Progress
@@ -15,11 +16,9 @@ from rich.table import Table
 from rich.text import Text
 
 from gemm_core.diagnostics.snapshots import SCHEMA
-from gemm_core.findings import Finding, Report, Unchecked
 
 # Control characters, and those that reorder text, could rewrite the terminal.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "cyan"}
 _QUIET_SECONDS = 3
 _QUOTED = 1000  # characters
 
@@ -50,10 +49,14 @@ def complain(message: str) -> None:
 
 
 def print_json(**content: Any) -> None:
-    """A function in the content is called when its turn comes, which keeps a long list small."""
+    """It may hold models, and functions, whose call at their turn keeps a long list small."""
     document = {"schema": SCHEMA, **content}
-    json.dump(document, sys.stdout, indent=2, allow_nan=False, default=lambda part: part())
+    json.dump(document, sys.stdout, indent=2, allow_nan=False, default=_plain_data)
     print()
+
+
+def _plain_data(part: BaseModel | Callable[[], object]) -> object:
+    return part.model_dump(mode="json") if isinstance(part, BaseModel) else part()
 
 
 @contextmanager
@@ -92,53 +95,3 @@ def grid(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> Table:
 def labelled(rows: Iterable[tuple[str, object]]) -> Table:
     """Those of the rows that have a value."""
     return grid((text(label, "bold"), value) for label, value in rows if value)
-
-
-def show_findings(findings: Sequence[Finding]) -> None:
-    for finding in findings:
-        show(text(finding.severity, _STYLES[finding.severity]) + text(f" {finding.code}", "bold"))
-        rows = [("fix", finding.fix), ("remedy", finding.remedy), ("source", finding.source)]
-        show(text(finding.message), indent=2)
-        if filled := [(text(label, "dim"), value) for label, value in rows if value]:
-            show(grid(filled), indent=2)
-    if not findings:
-        show(text("No findings.", "green"))
-
-
-def show_unchecked(unchecked: Iterable[Unchecked]) -> None:
-    needs: dict[str, list[str]] = {}
-    for item in unchecked:
-        needs.setdefault(item.needs, []).append(item.code)
-    for need, codes in needs.items():
-        show(text(f"Not checked, for want of {need}: {', '.join(dict.fromkeys(codes))}", "dim"))
-
-
-def plan_name(backend: str, remedies: Iterable[str]) -> str:
-    return " + ".join((backend, *remedies))
-
-
-def report_json(report: Report, count: int = 1) -> dict[str, Any]:
-    return {"count": count, **report.model_dump(mode="json", exclude={"environment"})}
-
-
-def show_report(report: Report, count: int = 1, backends: bool = True) -> None:
-    show("", text(report.spec, "bold") + text(f"  ({count} calls)" if count != 1 else ""))
-    show_findings(report.findings)
-    if backends:
-        chosen = report.plan and report.plan.backend
-        rows = [
-            (
-                text(verdict.name, "bold" if verdict.name == chosen else ""),
-                text("; ".join(each.message for each in verdict.objections), "dim")
-                or text("able", "green"),
-            )
-            for verdict in report.backends
-        ]
-        show("", grid(rows, ("Backend", "Called directly")), "")
-    show_unchecked(report.unchecked)
-    plan = (
-        text(plan_name(report.plan.backend, report.plan.remedies))
-        if report.plan
-        else text("none", "red")
-    )
-    show(text("Plan: ", "bold") + plan)

@@ -1,77 +1,20 @@
 """The groups of options that commands share."""
 
-import functools
-import inspect
-from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import typer
 
+from gemm_core.diagnostics.cli.declaring import Group, option
 from gemm_core.diagnostics.cli.output import complain
 from gemm_core.diagnostics.snapshots import read_snapshot
 from gemm_core.diagnostics.spec_files import make_spec, read_specs
-from gemm_core.environment import Environment
-from gemm_core.errors import GemmError, OperandError
-from gemm_core.findings import Finding
-from gemm_core.options import Options, parse_options
+from gemm_core.environment import Environment, parse_device
+from gemm_core.errors import OperandError
+from gemm_core.options import Options
 from gemm_core.spec import GemmSpec
 
-FOUND, BAD_INPUT = 1, 2
 Specs = list[tuple[GemmSpec, int]]
-
-
-class Group(NamedTuple):
-    """Options that reach a command as one argument, `name`, which `build` makes of them."""
-
-    name: str
-    options: dict[str, tuple[Any, Any]]  # each one's annotation and default
-    build: Callable[..., Any]
-
-
-def command(*groups: Group) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command these groups, and turn our errors into a message and an exit status."""
-
-    def decorate(function: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(function)
-        def run(**values: Any) -> None:
-            try:
-                parts = [{name: values.pop(name) for name in group.options} for group in groups]
-                built = {
-                    group.name: group.build(**part)
-                    for group, part in zip(groups, parts, strict=True)
-                }
-                function(**values, **built)
-            except GemmError as problem:
-                complain(f"gemm-doctor: {problem}")
-                raise typer.Exit(
-                    BAD_INPUT if isinstance(problem, OperandError) else FOUND
-                ) from None
-
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        own = inspect.signature(function).parameters
-        names = {group.name for group in groups}
-        parameters = [each.replace(kind=keyword) for name, each in own.items() if name not in names]
-        for group in groups:
-            for name, (annotation, default) in group.options.items():
-                parameters.append(
-                    inspect.Parameter(name, keyword, default=default, annotation=annotation)
-                )
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {each.name: each.annotation for each in parameters}
-        return run
-
-    return decorate
-
-
-def option(kind: Any, flag: str, description: str, metavar: str | None = None) -> tuple[Any, Any]:
-    """A flag if `kind` is bool, and else an option that defaults to None."""
-    declaration = typer.Option(flag, help=description, metavar=metavar, show_default=False)
-    return (
-        (Annotated[bool, declaration], False)
-        if kind is bool
-        else (Annotated[kind | None, declaration], None)
-    )
 
 
 def _specs(file: Path | None, **fields: Any) -> Specs:
@@ -147,38 +90,8 @@ with_named_machine = Group(
 )
 
 
-class Policy(NamedTuple):
-    """Which findings make the exit status 1."""
-
-    strict: bool
-    ignore: tuple[str, ...]
-
-    def kept(self, findings: Iterable[Finding]) -> list[Finding]:
-        options = parse_options(None, None, True, False, self.ignore, False)
-        return [finding for finding in findings if not options.ignores(finding)]
-
-    def exit(self, findings: Iterable[Finding], failed: bool = False) -> None:
-        failing = ("error", "warning") if self.strict else ("error",)
-        if failed or any(finding.severity in failing for finding in self.kept(findings)):
-            raise typer.Exit(FOUND)
-
-
-with_policy = Group(
-    "policy",
-    {
-        "strict": option(bool, "--strict", "Exit with 1 for a warning too."),
-        "ignore": option(
-            list[str], "--ignore", "Excuse a code or a bug id; may be repeated.", "CODE"
-        ),
-    },
-    lambda strict, ignore: Policy(
-        strict, tuple(code for each in ignore or () for code in each.split(","))
-    ),
-)
-
-
 def _options(backend: str | None, device: str | None, no_remedies: bool) -> Options:
-    return parse_options(backend, device, not no_remedies, False, (), False)
+    return Options(backend, *parse_device(device), remedies=not no_remedies)
 
 
 with_options = Group(
@@ -189,15 +102,6 @@ with_options = Group(
         "no_remedies": option(bool, "--no-remedies", "Plan the direct call."),
     },
     _options,
-)
-with_required_gpus = Group(
-    "required_gpus",
-    {
-        "require_gpus": option(
-            int, "--require-gpus", "Fewer usable GPUs than this is an error.", "N"
-        )
-    },
-    lambda require_gpus: require_gpus or 0,
 )
 with_json = Group(
     "as_json", {"json": option(bool, "--json", "Print one JSON object.")}, lambda json: json

@@ -5,8 +5,10 @@ from typing import Annotated
 
 import typer
 
+from gemm_core.backends.cublas.bug_table import bugs
+from gemm_core.diagnostics.cli.declaring import command
 from gemm_core.diagnostics.cli.output import grid, labelled, print_json, show, text
-from gemm_core.diagnostics.cli.parameters import command, with_json
+from gemm_core.diagnostics.cli.parameters import with_json
 from gemm_core.diagnostics.rules import TEXTS
 from gemm_core.errors import OperandError
 
@@ -16,6 +18,8 @@ def rules(
     as_json: bool, code: Annotated[str | None, typer.Argument(help="The code to explain.")] = None
 ) -> None:
     """List the codes that findings have, or explain one."""
+    if code is not None and code.upper() in bugs():
+        raise OperandError(f"{code} is the id of a bug: see `gemm-doctor bugs {code}`")
     if code is not None and code.lower() not in TEXTS:
         close = difflib.get_close_matches(code.lower(), TEXTS, n=1)
         hint = f"Did you mean {close[0]}?" if close else "`gemm-doctor rules` lists them."

@@ -4,36 +4,22 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gemm_core import registry
-from gemm_core.calls.dispatch import decision_for
-from gemm_core.diagnostics.cli.output import (
-    grid,
-    plan_name,
-    print_json,
-    report_json,
-    show,
-    show_report,
-    text,
-)
+from gemm_core.diagnostics.cli.checking import GROUPS, check_each
+from gemm_core.diagnostics.cli.declaring import command
+from gemm_core.diagnostics.cli.output import grid, print_json, show, text
 from gemm_core.diagnostics.cli.parameters import (
-    Policy,
     Specs,
-    command,
-    with_json,
-    with_machine,
-    with_options,
-    with_policy,
-    with_required_gpus,
-    with_specs,
 )
-from gemm_core.diagnostics.cli.requests import requests_of, too_few_gpus
+from gemm_core.diagnostics.cli.policy import Policy
+from gemm_core.diagnostics.cli.reports import report_json, show_report
 from gemm_core.diagnostics.cli.timings import HEADER, outcome_cells, outcome_json
+from gemm_core.diagnostics.phrases import plan_name
 from gemm_core.environment import Environment
 from gemm_core.errors import CublasError, OperandError
 from gemm_core.options import Options
 from gemm_core.planner import Decision, decide
 from gemm_core.spec import GemmSpec
 from gemm_core.tuning.trial import Outcome, Trial
-from gemm_core.verdicts import report_of
 
 
 class Run(NamedTuple):
@@ -46,7 +32,7 @@ class Run(NamedTuple):
         return isinstance(self.outcome, Outcome) and self.outcome.verified
 
 
-@command(with_specs, with_machine, with_options, with_policy, with_required_gpus, with_json)
+@command(*GROUPS)
 def run(
     specs: Specs,
     described: Environment | None,
@@ -58,28 +44,23 @@ def run(
     """Run GEMMs here on random data: verify and time our plan, and each backend called directly."""
     if described:
         raise OperandError("run uses this machine: to ask about another, use check")
-    missing = tuple(policy.kept(too_few_gpus(required_gpus, None)))
-    requests = requests_of(specs, None, options, policy)
-    env, findings, entries, failed = requests[0].env, [*missing], [], False
+    checked = check_each(specs, None, options, policy, required_gpus)
+    env, entries, failed = checked[0].report.environment, [], False
     if not as_json:
         show(text(f"On {env}"))
-    for request, (_, count) in zip(requests, specs, strict=True):
-        decision = decision_for(request)
-        report = report_of(decision)
-        report = report.model_copy(update={"findings": missing + report.findings})
+    for decision, report, calls in checked:
         if not as_json:
-            show_report(report, count, backends=False)
+            show_report(report, calls, backends=False)
         runs = list(_runs(decision))
-        findings += report.findings
         failed |= not (runs and all(each.verified for each in runs))
         entries.append(
-            {**report_json(report, count), "runs": [_json(request.spec, each) for each in runs]}
+            report_json(report, calls) | {"runs": [_json(report.spec, each) for each in runs]}
         )
         if runs and not as_json:
-            show("", grid((_row(request.spec, each) for each in runs), ("Run", *HEADER)))
+            show("", grid((_row(report.spec, each) for each in runs), ("Run", *HEADER)))
     if as_json:
-        print_json(environment=env.model_dump(mode="json"), reports=entries)
-    policy.exit(findings, failed)
+        print_json(environment=env, reports=entries)
+    policy.exit((finding for each in checked for finding in each.report.findings), failed)
 
 
 def _runs(planned: Decision) -> Iterator[Run]:
@@ -87,8 +68,9 @@ def _runs(planned: Decision) -> Iterator[Run]:
     if planned.schedule is None:
         return
     request = planned.request
-    decisions = {"plan": planned}
-    for name in [request.options.backend or each.name for each in registry.backends()]:
+    decisions, named = {"plan": planned}, request.options.backend
+    names = [named] if named else [each.name for each in registry.backends()]
+    for name in names:
         direct = request.options._replace(backend=name, remedies=False, ignore=frozenset())
         decisions[name] = decide(request._replace(options=direct))
     trial = Trial(request.spec, request.env)

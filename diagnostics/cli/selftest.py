@@ -2,22 +2,11 @@
 
 from itertools import groupby
 
-from gemm_core.diagnostics.cli.output import (
-    grid,
-    print_json,
-    progress,
-    show,
-    show_findings,
-    text,
-)
-from gemm_core.diagnostics.cli.parameters import (
-    Policy,
-    command,
-    with_json,
-    with_policy,
-    with_required_gpus,
-)
-from gemm_core.diagnostics.cli.requests import fewer_gpus
+from gemm_core.diagnostics.cli.declaring import command
+from gemm_core.diagnostics.cli.output import grid, print_json, progress, show, text
+from gemm_core.diagnostics.cli.parameters import with_json
+from gemm_core.diagnostics.cli.policy import Policy, too_few_gpus, with_policy, with_required_gpus
+from gemm_core.diagnostics.cli.reports import show_findings
 from gemm_core.diagnostics.installs.selftest import Result, cases, verify
 from gemm_core.diagnostics.installs.survey import machine_environments
 from gemm_core.diagnostics.rules.machine import check_environment
@@ -32,7 +21,7 @@ def selftest(policy: Policy, required_gpus: int, as_json: bool) -> None:
     gpus = {f"cuda:{each.device}": each for each in environments if each.has_gpu}
     checked = dict.fromkeys(each for env in environments for each in check_environment(env))
     findings = policy.kept(
-        fewer_gpus(required_gpus, len(gpus))
+        too_few_gpus(required_gpus, len(gpus))
         + (crashes or [each for each in checked if isinstance(each, Finding)])
     )
     work = [
@@ -49,9 +38,9 @@ def selftest(policy: Policy, required_gpus: int, as_json: bool) -> None:
     failures = [each for each in results if each.status != "passed"]
     if as_json:
         print_json(
-            environment=environments[0].model_dump(mode="json"),
-            findings=[each.model_dump(mode="json") for each in findings],
-            results=[each.model_dump(mode="json") for each in results],
+            environment=environments[0],
+            findings=findings,
+            results=results,
         )
     else:
         show(*(text(f"{device} is {env}") for device, env in gpus.items()))

@@ -2,28 +2,15 @@
 
 from typing import Any
 
-from gemm_core.calls.dispatch import machine_for
-from gemm_core.diagnostics.cli.output import (
-    complain,
-    grid,
-    plan_name,
-    print_json,
-    show,
-    show_findings,
-    text,
-)
-from gemm_core.diagnostics.cli.parameters import (
-    Group,
-    Policy,
-    Specs,
-    command,
-    option,
-    with_json,
-    with_options,
-    with_specs,
-)
-from gemm_core.diagnostics.cli.requests import requests_of
+import typer
+
+from gemm_core.calls.dispatch import machine_for, request_for
+from gemm_core.diagnostics.cli.declaring import FOUND, Group, command, option
+from gemm_core.diagnostics.cli.output import complain, grid, print_json, show, text
+from gemm_core.diagnostics.cli.parameters import Specs, with_json, with_options, with_specs
+from gemm_core.diagnostics.cli.reports import show_findings
 from gemm_core.diagnostics.cli.timings import HEADER, outcome_cells, outcome_json
+from gemm_core.diagnostics.phrases import plan_name
 from gemm_core.environment import Environment
 from gemm_core.errors import GemmError, OperandError
 from gemm_core.options import Options
@@ -50,8 +37,6 @@ _HOST = option(bool, "--host", "Measure when host arrays are worth taking to the
 )
 def tune(specs: Specs, options: Options, as_json: bool) -> None:
     """Time backends, algorithms and remedies on this GPU, and keep the fastest that is right."""
-    policy = Policy(strict=False, ignore=())
-    requests = requests_of(specs, None, options, policy)
     env, entries, failed = machine_for(options), [], False
     if not env.has_gpu:
         raise GemmError(f"tuning needs a GPU: {env.gpu_problem or 'the CPU was asked for'}")
@@ -60,48 +45,48 @@ def tune(specs: Specs, options: Options, as_json: bool) -> None:
     if not specs:
         _tune_host(env, as_json)
         return
-    for request in requests:
-        spec, default = request.spec, decide(request)
+    for spec, _ in specs:
+        request = request_for(spec, None, options)
+        default = decide(request)
         tuned = search.tune(request) if default.schedule and default.schedule.specs else None
         failed |= default.schedule is None or bool(tuned and not tuned.saved)
         entries.append(
             {
-                "spec": spec.model_dump(mode="json"),
-                "refusals": [each.model_dump(mode="json") for each in default.refusals],
+                "spec": spec,
+                "refusals": default.refusals,
                 "winner": tuned and _json(spec, tuned.winner),
                 "candidates": [_json(spec, each) for each in tuned.candidates] if tuned else [],
                 "saved": bool(tuned and tuned.saved),
             }
         )
         if tuned and not tuned.saved:
-            complain(f"gemm-doctor: {cache_path(env)} cannot be written: set GEMM_CORE_CACHE_DIR")
+            complain(f"gemm-doctor: {_unwritable(env)}")
         if not as_json:
             show("", text(spec, "bold"))
             if tuned:
-                show(
-                    grid(
-                        (_row(spec, tuned, each) for each in tuned.candidates),
-                        ("", "Plan", "Algorithm", *HEADER),
-                    )
-                )
+                rows = (_row(spec, tuned, each) for each in tuned.candidates)
+                show(grid(rows, ("", "Plan", "Algorithm", *HEADER)))
             else:
                 show_findings(default.refusals)
     if as_json:
-        print_json(
-            environment=env.model_dump(mode="json"), cache=str(cache_path(env)), results=entries
-        )
+        print_json(environment=env, cache=str(cache_path(env)), results=entries)
     elif any(entry["saved"] for entry in entries):
         show("", text(f"Kept in {cache_path(env)}"))
-    policy.exit((), failed)
+    if failed:
+        raise typer.Exit(FOUND)
+
+
+def _unwritable(env: Environment) -> str:
+    return f"{cache_path(env)} cannot be written: set GEMM_CORE_CACHE_DIR"
 
 
 def _tune_host(env: Environment, as_json: bool) -> None:
     rates = measure_host_rates(env)
     if not remember_host_rates(env, rates):
-        raise GemmError(f"{cache_path(env)} cannot be written: set GEMM_CORE_CACHE_DIR")
+        raise GemmError(_unwritable(env))
     if as_json:
         print_json(
-            environment=env.model_dump(mode="json"),
+            environment=env,
             cache=str(cache_path(env)),
             results=[],
             host=rates._asdict(),

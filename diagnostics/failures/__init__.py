@@ -1,1 +1,1 @@
-"""`explain`: from anyone's error text to ranked causes. Its data is in data/failures.toml."""
+"""`explain`: anyone's error text to ranked causes. The data is in gemm_core/data/failures.toml."""

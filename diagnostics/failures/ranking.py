@@ -85,10 +85,10 @@ def explain(error: str | BaseException, env: Environment | None = None) -> Expla
     if position is None and report is None:
         return Explanation(environment=env)
 
-    kind, routine = found and found[1], find_routine(text, position or 0)
+    kind, routine = found[1] if found else None, find_routine(text, position or 0)
     own = error.spec if isinstance(error, CublasError) else report and report.spec
     arguments = own.model_dump() if own else find_arguments(text, position or 0, routine)
-    failure = Failure(text, kind or None, routine, arguments, env)
+    failure = Failure(text, kind, routine, arguments, env)
     evidence = [each for witness in _WITNESSES for each in witness(failure)]
     evidence += [
         Evidence(each.code, Weight.PROOF, each.message, each.fix, each.bug)

@@ -16,6 +16,8 @@ from gemm_core.versions import parse_version
 
 _PATIENCE = 120  # seconds: a framework on a network file system is slow to import
 _AT_ONCE = 4
+# Older ones log two numbers, which are not their version's.
+_LOGS_ITS_VERSION = (12, 9, 1)
 
 
 class Copy(BaseModel):
@@ -39,12 +41,8 @@ class Copy(BaseModel):
         """Whether the two files are of different versions, where that can be told."""
         if not (self.version and self.logged_version):
             return False
-        # Older ones log two numbers, which are not their version's.
-        comparable = self.logged_version.count(".") == 2 or parse_version(self.version) >= (
-            12,
-            9,
-            1,
-        )
+        recent = parse_version(self.version) >= _LOGS_ITS_VERSION
+        comparable = recent or self.logged_version.count(".") == 2
         return comparable and self.logged_version != self.version
 
 

@@ -1,15 +1,17 @@
 """Compares the snapshots of many nodes."""
 
 import os
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from gemm_core.api import diagnose
+from gemm_core.diagnostics.phrases import plan_name
 from gemm_core.diagnostics.snapshots import Snapshot, read_snapshot
 from gemm_core.errors import OperandError
 from gemm_core.findings import Finding
+from gemm_core.options import Options
 from gemm_core.spec import GemmSpec
 
 
@@ -45,8 +47,11 @@ class Verdict(NamedTuple):
 
     @property
     def outline(self) -> str:
-        codes = sorted({f"{each.severity} {each.bug or each.code}" for each in self.findings})
-        return f"{', '.join(codes) or 'no findings'}; plan: {' or '.join(self.plans)}"
+        return f"{_listed(self.findings) or 'no findings'}; plan: {' or '.join(self.plans)}"
+
+
+def _listed(findings: Iterable[Finding]) -> str:
+    return ", ".join(sorted({f"{each.severity} {each.bug or each.code}" for each in findings}))
 
 
 def _files(paths: Iterable[Path]) -> list[Path]:
@@ -59,30 +64,28 @@ def _files(paths: Iterable[Path]) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
-def _traits(snapshot: Snapshot, ignore: Sequence[str]) -> dict[str, str]:
+def _traits(snapshot: Snapshot, options: Options) -> dict[str, str]:
     env = snapshot.environment
     gpus = Counter(each.gpu or f"cc {each.cc}" for each in snapshot.devices or [env])
-    troubles = {
-        f"{each.severity} {each.bug or each.code}"
-        for each in snapshot.findings
-        if each.severity != "info" and each.code not in ignore
-    }
+    troubles = (
+        each for each in snapshot.findings if each.severity != "info" and not options.ignores(each)
+    )
     return {
         "gpus": ", ".join(f"{count} x {name}" for name, count in sorted(gpus.items())),
         "cublas": env.cublas or "unknown",
         "driver": env.driver or "unknown",
         "variables": " ".join(f"{name}={value}" for name, value in sorted(env.variables)) or "none",
-        "findings": ", ".join(sorted(troubles)) or "none",
+        "findings": _listed(troubles) or "none",
     }
 
 
-def read_fleet(paths: Iterable[Path], ignore: Sequence[str] = ()) -> Fleet:
+def read_fleet(paths: Iterable[Path], options: Options) -> Fleet:
     """A node is named after its file. One whose file is empty or damaged did not answer."""
     files = _files(paths)
     names = [path.name.removesuffix(".gz").removesuffix(".json") for path in files]
     if len(set(names)) < len(names):
         names = list(map(str, files))
-    alike: dict[tuple[str, ...], list[tuple[str, Snapshot]]] = defaultdict(list)
+    groups: dict[tuple[str, ...], Group] = {}
     dead, unread = {}, []
     for name, path in zip(names, files, strict=True):
         try:
@@ -96,21 +99,20 @@ def read_fleet(paths: Iterable[Path], ignore: Sequence[str] = ()) -> Fleet:
         if not env.has_gpu or env.cublas_problem:
             dead[name] = env.gpu_problem or env.cublas_problem or "it has no GPU"
         else:
-            alike[tuple(_traits(snapshot, ignore).values())].append((name, snapshot))
+            traits = _traits(snapshot, options)
+            groups.setdefault(tuple(traits.values()), Group([], traits, snapshot)).nodes.append(
+                name
+            )
     if len(unread) == len(files):
         raise OperandError(unread[0] if unread else "there are no snapshots in these folders")
-    groups = [
-        Group([name for name, _ in nodes], _traits(nodes[0][1], ignore), nodes[0][1])
-        for nodes in alike.values()
-    ]
-    return Fleet(sorted(groups, key=lambda group: -len(group.nodes)), dead)
+    return Fleet(sorted(groups.values(), key=lambda group: -len(group.nodes)), dead)
 
 
-def verdict_of(spec: GemmSpec, group: Group, ignore: Sequence[str]) -> Verdict:
+def verdict_of(spec: GemmSpec, group: Group, options: Options) -> Verdict:
     kinds = dict.fromkeys(group.snapshot.devices or [group.snapshot.environment])
-    reports = [diagnose(spec, env, ignore=ignore) for env in kinds]
+    reports = [diagnose(spec, env, ignore=options.ignore) for env in kinds]
     plans = (
-        " + ".join((each.plan.backend, *each.plan.remedies)) if each.plan else "none"
+        plan_name(each.plan.backend, each.plan.remedies) if each.plan else "none"
         for each in reports
     )
     findings = (each for report in reports for each in report.findings if each.severity != "info")

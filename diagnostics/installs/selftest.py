@@ -10,9 +10,9 @@ from gemm_core import registry
 from gemm_core.calls.dispatch import request_for
 from gemm_core.diagnostics.installs import children
 from gemm_core.dtypes import FP8, PRODUCTS
-from gemm_core.environment import Environment
+from gemm_core.environment import Environment, parse_device
 from gemm_core.errors import GemmError
-from gemm_core.options import parse_options
+from gemm_core.options import Options
 from gemm_core.planner import decide
 from gemm_core.spec import GemmSpec
 from gemm_core.tuning.trial import Trial
@@ -73,7 +73,7 @@ def verify(device: str, backend: str, specs: list[GemmSpec]) -> Iterator[Result]
 
 
 def in_child(device: str, backend: str, specs: list[dict[str, Any]]) -> None:
-    options = parse_options(backend, device, False, False, (), False)
+    options = Options(backend, *parse_device(device), remedies=False)
     for fields in specs:
         try:
             decision = decide(request_for(GemmSpec(**fields), None, options))

@@ -10,17 +10,12 @@ from gemm_core.environment import Environment
 from gemm_core.findings import Finding, info
 from gemm_core.spec import GemmSpec
 
+_EMULATES = "lets cuBLAS emulate {}, which changes last bits"
 # Settings that change results without making them worse (cuBLAS manual, 1.5).
 _NOTES = {
     ("NVIDIA_TF32_OVERRIDE", "0"): "turns TF32 off, even where a program asks for it",
-    (
-        "CUBLAS_EMULATE_SINGLE_PRECISION",
-        "1",
-    ): "lets cuBLAS emulate float32, which changes last bits",
-    (
-        "CUBLAS_EMULATE_DOUBLE_PRECISION",
-        "1",
-    ): "lets cuBLAS emulate float64, which changes last bits",
+    ("CUBLAS_EMULATE_SINGLE_PRECISION", "1"): _EMULATES.format("float32"),
+    ("CUBLAS_EMULATE_DOUBLE_PRECISION", "1"): _EMULATES.format("float64"),
 }
 
 

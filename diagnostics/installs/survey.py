@@ -19,6 +19,7 @@ from gemm_core.versions import dotted, parse_version
 _PATIENCE = 120  # seconds
 _REPORT = "gemm_core.diagnostics.installs.machine_probe:report"
 _NO_LIBRARY = dict.fromkeys(("cuda", "cublas", "cublas_path", "cublas_lt_path", "cublas_problem"))
+_REINSTALL = "Reinstall or remove that copy."
 _OFF_THE_PATH = "Take the other install's folder out of LD_LIBRARY_PATH."
 
 
@@ -82,7 +83,7 @@ def machine_environments(
     again = children.call(_REPORT, search_path, seconds=_PATIENCE, variables=elsewhere)
     found = again.results[1] if len(again.results) == 2 else [{"has_gpu": False}]
     environments = [Environment.model_validate(e | {"cublas_problem": problem}) for e in found]
-    return environments, [error("library-missing", problem, "Reinstall or remove that copy.")]
+    return environments, [error("library-missing", problem, _REINSTALL)]
 
 
 def _fields(loaded: dict[str, Any]) -> dict[str, Any]:
@@ -100,8 +101,7 @@ def _imported(python: str, modules: Sequence[str]) -> tuple[list[dict[str, Any]]
     if problem := found.get("problem"):
         if problem in (f"No module named {name.partition('.')[0]!r}" for name in modules):
             raise OperandError(f"{python}: {problem}")
-        code = "library-mismatch" if "symbol" in problem else "library-missing"
-        return [], [error(code, f"{what} fails: {problem}", "See `gemm-doctor explain`.")]
+        return [], [error(_code(problem), f"{what} fails: {problem}", "See `gemm-doctor explain`.")]
     loaded = found["loaded"]
     if not loaded:
         fix = "It may be a build for the CPU, link cuBLAS statically, or load it only when needed."
@@ -114,12 +114,13 @@ def _imported(python: str, modules: Sequence[str]) -> tuple[list[dict[str, Any]]
 
 def _copy_findings(copies: list[Copy], *, watched: bool) -> Iterator[Finding]:
     """If an import was `watched`, what it really loaded is known, and outranks what might be."""
+    none_loads = not any(copy.loads for copy in copies)
     for copy in copies:
         if copy.problem:
-            code = "library-mismatch" if "symbol" in copy.problem else "library-missing"
-            report = error if code == "library-mismatch" and not _any_loads(copies) else info
+            code = _code(copy.problem)
+            report = error if code == "library-mismatch" and none_loads else info
             message = f"{copy.path} does not load: {copy.problem}"
-            yield report(code, message, "Reinstall or remove that copy.")
+            yield report(code, message, _REINSTALL)
         elif copy.is_mixed and Path(copy.path).parent == Path(copy.lt_path or "").parent:
             message = (
                 f"{copy.path} calls itself {copy.logged_version}, "
@@ -139,5 +140,6 @@ def _copy_findings(copies: list[Copy], *, watched: bool) -> Iterator[Finding]:
                 yield info("library-mismatch", message, _OFF_THE_PATH)
 
 
-def _any_loads(copies: list[Copy]) -> bool:
-    return any(copy.loads for copy in copies)
+def _code(problem: str) -> str:
+    """For the loader's complaint."""
+    return "library-mismatch" if "symbol" in problem else "library-missing"

@@ -8,23 +8,19 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from gemm_core.alignment import ALIGNMENT, misalignments
 from gemm_core.api import diagnose
 from gemm_core.backends.cublas.screening import bugs_of
-from gemm_core.costs import gemm_time
 from gemm_core.diagnostics.bugs.wording import bug_finding
 from gemm_core.diagnostics.logs.calls import Call, Tally
 from gemm_core.diagnostics.logs.grouping import Group, group
+from gemm_core.diagnostics.logs.losses import advice, lost_microseconds
 from gemm_core.diagnostics.logs.reading import read_logs
 from gemm_core.dtypes import HALVES
 from gemm_core.environment import Environment
 from gemm_core.findings import Finding, Report, error, info
-from gemm_core.options import parse_options
-from gemm_core.spec import GemmSpec, has_product
-from gemm_core.steps import round_up
+from gemm_core.options import Options, parse_options
+from gemm_core.spec import GemmSpec
 
-# int8 at 8192 cubed on an H200: 1368 TOP/s in cuBLAS's TN, and 126 to 166 in the other layouts.
-_INT8_LAYOUT_SLOWDOWN = 9
 _StrPath = str | os.PathLike[str]
 
 
@@ -77,20 +73,20 @@ def audit(
 ) -> Audit:
     """Check every GEMM in cuBLAS's logs, of either format. `env` is the machine that wrote them."""
     files = [paths] if isinstance(paths, str | os.PathLike) else paths
-    return audit_tally(read_logs(map(Path, files)), env, ignore)
+    options = parse_options(None, None, True, False, ignore, False)
+    return audit_tally(read_logs(map(Path, files)), env, options)
 
 
-def audit_tally(tally: Tally, env: Environment | None, ignore: Iterable[str]) -> Audit:
+def audit_tally(tally: Tally, env: Environment | None, options: Options) -> Audit:
     env, grouped = _with_logged_version(env or Environment(), tally), group(tally.calls)
-    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
     # Most specs get the same verdicts, and thousands of copies would be most of an audit's memory.
     shared: dict[Any, Any] = {}
     reports = []
     for spec, logged in grouped.gemms.items():
-        report = diagnose(spec, env, ignore=ignore)
+        report = diagnose(spec, env, ignore=options.ignore)
         parts = {"backends": report.backends, "unchecked": report.unchecked}
         alike = {name: shared.setdefault(part, part) for name, part in parts.items()}
-        reports.append(_audited(report.model_copy(update=alike), logged, ignore))
+        reports.append(_audited(report.model_copy(update=alike), logged, options))
     reports.sort(key=_urgency, reverse=True)
     unchecked = [_unchecked(*each, refused=True) for each in grouped.illegal.most_common()]
     unchecked += [_unchecked(*each) for each in grouped.inexpressible.most_common()]
@@ -129,9 +125,8 @@ def _urgency(report: AuditedGemm) -> tuple[object, ...]:
     return "error" in severities, report.lost_seconds, "warning" in severities, work
 
 
-def _audited(report: Report, logged: Group, ignore: list[str]) -> AuditedGemm:
+def _audited(report: Report, logged: Group, options: Options) -> AuditedGemm:
     spec, env = report.spec, report.environment
-    options = parse_options(None, None, True, False, ignore, False)
     seen = [
         each
         for each in dict.fromkeys(_kernel_findings(spec, logged.calls, env))
@@ -145,8 +140,8 @@ def _audited(report: Report, logged: Group, ignore: list[str]) -> AuditedGemm:
     return AuditedGemm(
         **dict(report.model_copy(update={"findings": (*findings, *seen)})),
         count=logged.count,
-        lost_seconds=logged.count * _lost_microseconds(spec, findings) / 1e6,
-        advice=_advice(spec, findings),
+        lost_seconds=logged.count * lost_microseconds(spec, findings) / 1e6,
+        advice=advice(spec, findings),
         routines=tuple(dict.fromkeys(call.routine for call in logged.calls)),
     )
 
@@ -178,36 +173,3 @@ def _kernel_findings(spec: GemmSpec, calls: list[Call], env: Environment) -> Ite
                 "CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION forbids that; in PyTorch, "
                 "see allow_fp16_reduced_precision_reduction and its bf16 twin.",
             )
-
-
-def _matters(code: str, findings: list[Finding]) -> bool:
-    return any(each.code == code and each.severity != "info" for each in findings)
-
-
-def _lost_microseconds(spec: GemmSpec, findings: list[Finding]) -> float:
-    codes = {each.code for each in findings}
-    if not has_product(spec) or not codes & {"misaligned", "bad-layout"}:
-        return 0.0
-    best = gemm_time(spec)
-    if spec.dtype == "int8" and _matters("bad-layout", findings):
-        return best * (_INT8_LAYOUT_SLOWDOWN - 1)
-    worst = min((fault.aligned_bytes for fault in misalignments(spec)), default=ALIGNMENT)
-    return max(gemm_time(spec, worst) - best, 0.0)
-
-
-def _advice(spec: GemmSpec, findings: list[Finding]) -> tuple[str, ...]:
-    """By value and not by name: the user knows 50257, but not that cuBLAS calls it m."""
-    faults = misalignments(spec) if _matters("misaligned", findings) else []
-    extents = [fault for fault in faults if fault.field in ("m", "n", "k")]
-    advice = []
-    for _, name, value, multiple, _ in extents or faults:
-        if name == "alignment":
-            advice.append(f"an operand starts off a {multiple}-byte boundary: copy that slice")
-        else:
-            what = value if extents else f"a stride of {value}"
-            advice.append(
-                f"{what} is not a multiple of {multiple}: pad it to {round_up(value, multiple)}"
-            )
-    if _matters("bad-layout", findings):
-        advice.append("store both inputs with the summed dimension last, as in x @ w.T")
-    return tuple(dict.fromkeys(advice))

@@ -195,6 +195,7 @@ def test_what_no_spec_can_express_is_listed(audited, log, reason):
 def test_an_illegal_call_is_an_error():
     result = invoke("audit", "-", stdin=api_record(64, 64, 64, lda=32))
     assert (result.exit_code, "lda is 32" in result.stdout) == (1, True)
+    assert "1 GEMM call, with 0 distinct specs" in result.stdout
 
 
 def test_features_reach_the_spec(audited):

@@ -62,6 +62,15 @@ def test_only_verdicts_that_differ_are_shown(node, tmp_path):
     assert "error K51" in invoke("fleet", tmp_path, "--specs", specs).stdout
 
 
+@pytest.mark.parametrize("name", ["K51", "Known-Bug"])
+def test_an_ignored_finding_makes_no_node_odd(node, tmp_path, name):
+    path = tmp_path / "good0.json"
+    finding = {"code": "known-bug", "severity": "error", "message": "K51", "bug": "K51"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"findings": [finding]}))
+    assert doctor_json("fleet", tmp_path)["odd"] == ["good0"]
+    assert doctor_json("fleet", tmp_path, "--ignore", name)["odd"] == []
+
+
 def test_bad_input(tmp_path):
     assert invoke("fleet", tmp_path).exit_code == 2
     assert invoke("fleet", tmp_path / "none.json").exit_code == 2
