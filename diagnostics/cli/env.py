@@ -17,6 +17,7 @@ from gemm_core.diagnostics.installs.copies import Copy
 from gemm_core.diagnostics.installs.privacy import anonymous
 from gemm_core.diagnostics.installs.settings import setting_findings
 from gemm_core.diagnostics.installs.survey import Survey, survey
+from gemm_core.diagnostics.phrases import printable
 from gemm_core.diagnostics.rules.machine import check_environment
 from gemm_core.environment import Environment
 from gemm_core.errors import OperandError
@@ -114,7 +115,7 @@ def _markdown(rows: _Rows, findings: list[Finding]) -> str:
     rows = [("System", f"{system}, gemm-core {gemm_core.__version__}"), *rows]
     lines = [f"{label:<10}{anonymous(value)}" for label, value in rows]
     lines += ["", *([anonymous(str(each)) for each in findings] or ["No findings."])]
-    body = text("\n".join(lines)).plain
+    body = printable("\n".join(lines))
     # Inside a fence that nothing in it can close, paths and messages stay text.
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
     return f"{fence}text\n{body}\n{fence}"

@@ -15,18 +15,15 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
+from gemm_core.diagnostics.phrases import printable
 from gemm_core.diagnostics.snapshots import SCHEMA
 
-# Control characters, and those that reorder text, could rewrite the terminal.
-_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _QUIET_SECONDS = 3
 _QUOTED = 1000  # characters
 
 
 def text(value: object, style: str = "") -> Text:
-    return Text(
-        _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(value)), style, overflow="fold"
-    )
+    return Text(printable(str(value)), style, overflow="fold")
 
 
 def show(*parts: RenderableType, indent: int = 0) -> None:
@@ -45,7 +42,7 @@ def complain(message: str) -> None:
     """It may quote input of any size, so a long one loses its middle."""
     if len(message) > 2 * _QUOTED:
         message = f"{message[:_QUOTED]} ... {message[-_QUOTED:]}"
-    print(text(message).plain, file=sys.stderr)
+    print(printable(message), file=sys.stderr)
 
 
 def print_json(**content: Any) -> None:

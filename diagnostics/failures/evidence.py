@@ -3,6 +3,7 @@
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from gemm_core.diagnostics.phrases import printable
 from gemm_core.environment import Environment
 
 
@@ -38,5 +39,5 @@ def quote(text: str, start: int, end: int) -> str:
     """The line around a match, cut to a length that can be read."""
     first, last = text.rfind("\n", 0, start) + 1, (text + "\n").find("\n", end)
     left, right = max(first, start - 60), min(last, end + 100, start + 240)
-    line = " ".join(text[left:right].split())
+    line = printable(" ".join(text[left:right].split()))
     return f'"{"..." * (left > first)}{line}{"..." * (right < last)}"'

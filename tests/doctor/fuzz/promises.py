@@ -13,7 +13,7 @@ from tests.support.doctor import invoke
 
 # The slowest case takes a few seconds, and a pattern that blows up takes many minutes.
 _PATIENCE = 60
-_ACTS_ON_A_TERMINAL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+ACTS_ON_A_TERMINAL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def cases(count, **strategies):
@@ -47,7 +47,7 @@ def survives(command, *arguments, stdin=b"", statuses=(0, 1, 2)):
     assert shown.exit_code == dumped.exit_code
     assert shown.exit_code in statuses
     for result in (shown, dumped):
-        assert not _ACTS_ON_A_TERMINAL.search(result.stdout + result.stderr)
+        assert not ACTS_ON_A_TERMINAL.search(result.stdout + result.stderr)
     if shown.exit_code == 2:
         assert shown.stdout == dumped.stdout == ""
         assert "gemm-doctor: " in shown.stderr

@@ -10,7 +10,7 @@ from gemm_core.diagnostics.rules import TEXTS
 from gemm_core.tables import table
 from tests.doctor.fuzz import samples
 from tests.doctor.fuzz.damage import damaged, damaged_json, flooded, stored
-from tests.doctor.fuzz.promises import cases, has_error, survives, watchdog
+from tests.doctor.fuzz.promises import ACTS_ON_A_TERMINAL, cases, has_error, survives, watchdog
 from tests.doctor.fuzz.samples import ERRORS, MACHINES
 from tests.doctor.support import lt_failure
 
@@ -89,6 +89,7 @@ def test_explain_in_python(random):
         result = explain(random.choice((text, RuntimeError(text))))
     assert len(result.causes) <= 5
     assert all(each.code in TEXTS and each.why and each.fix for each in result.causes)
+    assert not ACTS_ON_A_TERMINAL.search(str(result))
     assert result.model_validate_json(result.model_dump_json()) == result
 
 

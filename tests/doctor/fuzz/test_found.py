@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from gemm_core.diagnostics import explain
 from gemm_core.diagnostics.cli import app
 from tests.doctor.fuzz.promises import survives
 from tests.doctor.support import api_record, lt_line
@@ -54,6 +55,12 @@ def test_a_closed_standard_input(command, monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdin", None)
     assert app([command, "-"], standalone_mode=False) == 2
     assert "closed" in capsys.readouterr().err
+
+
+def test_an_explanation_can_be_printed_and_stored():
+    result = explain(f"{STATUS} out of memory \udcff\x1bc")
+    assert "out of memory \\udcff\\x1bc" in str(result)
+    assert "out of memory" in result.model_dump_json()
 
 
 def test_text_that_the_output_has_no_bytes_for():
