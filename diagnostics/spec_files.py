@@ -55,9 +55,10 @@ def _refuse_too_many(count: int, path: Path) -> None:
 
 
 def _count(value: object, where: str) -> int:
-    if not re.fullmatch("[0-9]{1,18}", str(value)):
+    # pandas writes 12.0 for the whole numbers of a column that has gaps.
+    if not (whole := re.fullmatch(r"([0-9]{1,18})(\.0)?", str(value))):
         raise OperandError(f"{where}count: {value!r} is not a number of calls")
-    return int(str(value))
+    return int(whole[1])
 
 
 def _from_json(content: Any, path: Path) -> list[_Counted]:
@@ -96,7 +97,9 @@ def _find_table(text: str, path: Path) -> tuple[str, list[str], Iterator[tuple[i
         for _, cells in islice(rows, _MOST_TITLE_ROWS):
             if _is_header(cells):
                 return delimiter, cells, rows
-    raise OperandError(f"{path} has no header row: it needs columns named m, n, k and dtype")
+    raise OperandError(
+        f"{path} is not JSON, and has no header row with the columns m, n, k and dtype"
+    )
 
 
 def _from_csv(text: str, path: Path, note: _Note) -> list[_Counted]:

@@ -32,7 +32,9 @@ def explain(
     ] = None,
 ) -> None:
     """Rank the causes of anyone's cuBLAS error, from its text."""
-    result = ranking.explain(_text(" ".join(source or "-")), described)
+    if not (error := _text(" ".join(source or "-"))).strip():
+        raise OperandError("the text is empty: to pipe or save a program's errors, add 2>&1")
+    result = ranking.explain(error, described)
     if as_json:
         print_json(**result.model_dump(mode="json"))
         return

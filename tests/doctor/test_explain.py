@@ -220,6 +220,7 @@ def test_evidence_is_found_in_a_long_log():
 def test_bad_input_is_refused():
     for name in ("missing.log", "runs/7/stderr", "job.e1234"):
         assert f"there is no file {name}" in invoke("explain", name).stderr
+    assert "2>&1" in invoke("explain", stdin="\n").stderr
     assert "limit" in invoke("explain", stdin="x" * (2**23 + 1)).stderr
     with pytest.raises(OperandError, match="give text"):
         explain(b"bytes")

@@ -57,6 +57,7 @@ def test_counts_and_unknown_columns(read):
         (SPECS[1][0], 12)
     ]
     assert "ignored: layer" in notes[0]
+    assert read('{"m": 8.0, "n": 8, "k": 8, "dtype": "fp32", "count": 12.0}') == [(SPECS[1][0], 12)]
 
 
 @pytest.mark.parametrize(
