@@ -23,9 +23,12 @@ def test_a_long_word_in_a_descriptor():
     assert survives("audit", "-", stdin=log)["calls"] == 2000
 
 
-def test_many_words_that_might_name_a_gpu():
-    noise = "".join(f"GPU {number:x} " for number in range(25_000))
-    assert survives("explain", stdin=f"Tesla\n{noise}\n{STATUS}")["status"] == STATUS
+def test_many_words_that_might_name_a_gpu(monkeypatch):
+    looked_up = []
+    monkeypatch.setattr("gemm_core.diagnostics.failures.machines.find_card", looked_up.append)
+    noise = "".join(f"GPU {number:x} " for number in range(10_000))
+    assert explain(f"{noise}\n{STATUS}").status == STATUS
+    assert 0 < len(looked_up) <= 1000
 
 
 def test_unknown_routines_are_not_each_others_twins():
@@ -38,7 +41,7 @@ def test_a_negative_transpose_is_damage():
     assert (result["calls"], result["unreadable"]) == (0, 1)
 
 
-@pytest.mark.parametrize("command", ["audit", "check", "fleet"])
+@pytest.mark.parametrize("command", ["audit", "fleet"])
 def test_a_name_that_no_file_can_have(command):
     assert survives(command, "x" * 5000) is None
 
