@@ -31,7 +31,8 @@ _DEFAULT_TENSOR_OP = 99
 @lru_cache(maxsize=256)
 def parameters_of(routine: str) -> tuple[str, ...] | None:
     """Those among NAMES, in the order of the log; None if it is no plain or batched GEMM."""
-    if not (kind := _GEMM.fullmatch(routine)):
+    kind = _GEMM.fullmatch(routine)
+    if not (kind and (kind["letter"] or kind["typed"])):
         return None
     names = ["transa", "transb", "m", "n", "k"]
     for matrix in ADDRESSES:

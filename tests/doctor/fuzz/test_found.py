@@ -36,6 +36,13 @@ def test_unknown_routines_are_not_each_others_twins():
     assert len(survives("audit", "-", stdin=log)["unchecked"]) == 2
 
 
+def test_a_routine_that_tells_no_type():
+    log = api_record(8, 8, 8, "cublasGemmEx").replace("GemmEx", "Gemm")
+    assert [each["routine"] for each in survives("audit", "-", stdin=log)["unchecked"]] == [
+        "cublasGemm"
+    ]
+
+
 def test_a_negative_transpose_is_damage():
     result = doctor_json("audit", "-", stdin=api_record(8, 8, 8, transa="CUBLAS_OP_N(-1)"))
     assert (result["calls"], result["unreadable"]) == (0, 1)
