@@ -6,6 +6,7 @@ from typing import Any
 
 from gemm_core.diagnostics.logs.calls import Call
 from gemm_core.diagnostics.terms import LETTERS, cuda_compute, cuda_dtype
+from gemm_core.spec import parse_op
 
 _GEMM = re.compile(
     r"cublas(?:(?P<letter>[HSDCZ])g|G)emm(?:3m)?(?P<strided>Strided)?(?P<batched>Batched)?"
@@ -30,7 +31,8 @@ _DEFAULT_TENSOR_OP = 99
 @lru_cache(maxsize=256)
 def parameters_of(routine: str) -> tuple[str, ...] | None:
     """Those among NAMES, in the order of the log; None if it is no plain or batched GEMM."""
-    if not (kind := _GEMM.fullmatch(routine)):
+    kind = _GEMM.fullmatch(routine)
+    if not (kind and (kind["letter"] or kind["typed"])):
         return None
     names = ["transa", "transb", "m", "n", "k"]
     for matrix in ADDRESSES:
@@ -51,9 +53,9 @@ def read_call(routine: str, values: tuple[str, ...], math_mode: str) -> Call | N
     fields: dict[str, Any] = {"layout": "col", "batch": 1}
     try:
         fields |= {field: int(given[name]) for name, field in _SIZES.items() if name in given}
-        fields |= {f"trans_{name}": "NTC"[_number(given[f"trans{name}"])] for name in "ab"}
+        fields |= {f"trans_{name}": parse_op(_number(given[f"trans{name}"])) for name in "ab"}
         algo = _number(given.get("algo", "-1"))
-    except (ValueError, IndexError):
+    except ValueError:
         return None
     fields["alignment"] = min(int(given[name]) for name in ADDRESSES)
     try:
