@@ -6,6 +6,7 @@ from typing import Any
 _PARTS = {
     "backends": "gemm_core.backends.catalogue:BACKENDS",
     "rules": "gemm_core.diagnostics.rules:RULES",
+    "codes": "gemm_core.diagnostics.rules:TEXTS",
     "cpu": "gemm_core.backends.cpu.device:CPU",
     "gpus": "gemm_core.backends.machine:GPUS",
 }

@@ -87,6 +87,10 @@ def rules() -> tuple[Rule, ...]:
     return _loaded().rules
 
 
+def has_plug_ins() -> bool:
+    return (backends(), rules()) != (builtin("backends"), builtin("rules"))
+
+
 def backend_named(name: str) -> Backend:
     for backend in backends():
         if backend.name == name:

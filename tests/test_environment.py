@@ -122,9 +122,10 @@ def test_the_search_prefers_what_is_loaded_and_then_what_suits(
 def test_importing_and_a_small_gemm_open_no_gpu_and_import_no_framework():
     program = """
 import pathlib, sys
+at_start = set(sys.modules)  # Some packages load themselves into every interpreter.
 import gemm_core
 gemm_core.gemm([[1.0]], [[2.0]])
-print([name for name in sys.modules if name.split(".")[0] in ("torch", "cupy", "jax", "cuda", "typer")])
+print([name for name in sys.modules.keys() - at_start if name.split(".")[0] in ("torch", "cupy", "jax", "cuda", "typer")])
 print([word for word in ("libcuda", "libcublas") if word in pathlib.Path("/proc/self/maps").read_text()])
 """
     answer = subprocess.run(

@@ -85,6 +85,7 @@ REFUSALS = [
     ({"a": A.astype("i8")}, r'a.astype\("float64"\)'),
     ({"a": A.astype("i4"), "b": B.astype("i4")}, "no input type"),
     ({"a": np.ma.masked_array(A)}, "mask"),
+    ({"ignore": ["misalinged"]}, "Did you mean misaligned"),
     ({"a": "text"}, "not an array"),
     ({"a": None}, "not an array"),
     ({"a": 1234}, r"plan\(spec\)"),

@@ -1,20 +1,14 @@
 """Which findings count, and the exit status that they give."""
 
-import difflib
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import typer
 
-from gemm_core import registry
-from gemm_core.backends.catalogue import BACKENDS
-from gemm_core.backends.cublas.bug_table import bugs
 from gemm_core.diagnostics.cli.declaring import FOUND, Group, option
 from gemm_core.diagnostics.cli.output import complain
-from gemm_core.diagnostics.rules import RULES, TEXTS
-from gemm_core.errors import OperandError
 from gemm_core.findings import Finding, error
-from gemm_core.options import Options
+from gemm_core.options import Options, check_spelling
 
 
 class Policy(NamedTuple):
@@ -34,20 +28,9 @@ class Policy(NamedTuple):
 def _policy(strict: bool, ignore: list[str] | None) -> Policy:
     names = ",".join(ignore or ()).replace(",", " ").split()
     for name in names:
-        _check_spelling(name)
+        if doubt := check_spelling("--ignore", name):
+            complain(f"gemm-doctor: {doubt}")
     return Policy(strict, frozenset(map(str.lower, names)))
-
-
-def _check_spelling(name: str) -> None:
-    if name.lower() in TEXTS or name.upper() in bugs():
-        return
-    close = difflib.get_close_matches(name.lower(), TEXTS, n=1, cutoff=0.8)
-    hint = f"Did you mean {close[0]}?" if close else "`gemm-doctor rules` and `bugs` list them."
-    if len(registry.rules()) + len(registry.backends()) == len(RULES) + len(BACKENDS):
-        raise OperandError(f"--ignore {name} is no code or bug id. {hint}")
-    # Plug-ins do not declare their codes, so any name may be right.
-    if close:
-        complain(f"gemm-doctor: --ignore {name} is no built-in code. {hint}")
 
 
 with_policy = Group(
