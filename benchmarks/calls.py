@@ -60,4 +60,5 @@ def first_calls() -> Iterator[Row]:
             "gemm, median us": statistics.median(times["gemm"]),
             "gemm, 90th percentile": statistics.quantiles(times["gemm"], n=10)[-1],
             "torch.mm, median us": statistics.median(times["torch.mm"]),
+            "torch.mm, 90th percentile": statistics.quantiles(times["torch.mm"], n=10)[-1],
         }

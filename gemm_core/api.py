@@ -86,7 +86,7 @@ def gemm(
         except TypeError:  # Something is not hashable.
             shortcut = key = None
         else:
-            shortcut = shortcut or new_shortcut(key, seen, alpha)
+            shortcut = shortcut or new_shortcut(key, seen, out, alpha)
         if shortcut and (result := shortcut(seen, a, out, alpha, beta)) is not None:
             return result
 

@@ -15,7 +15,7 @@ from gemm_core.calls.launching import Job, launch
 from gemm_core.calls.lowering import Wishes
 from gemm_core.calls.operands import Arguments, Regions, check_overlap, read_call
 from gemm_core.calls.routines import Routine
-from gemm_core.calls.shortcuts import Shortcut, glance_at, make_shortcut
+from gemm_core.calls.shortcuts import Shortcut, glance_at, make_shortcut, spans_of
 from gemm_core.environment import Environment
 from gemm_core.errors import IncompatibleError, OperandError
 from gemm_core.findings import Report
@@ -86,8 +86,8 @@ class Plan:
             return result
         job = self._job(Arguments(a, b, out, bias, a_scale, b_scale, c, alpha, beta, stream))
         result = launch(job)
-        if seen and (shortcut := make_shortcut(job.routine, job.geometry, job.call.lead.adapter)):
-            self._shortcuts.keep(seen[0], shortcut)
+        if seen and (spans := spans_of(job)):
+            self._shortcuts.keep(seen[0], make_shortcut(job.routine, spans, job.call.lead.adapter))
         return result
 
     def bind(

@@ -46,7 +46,7 @@ CASES = {
 def drop_everything_cached():
     clear_caches()
     handles._sessions.clear()
-    for cached in (lt._heuristic, lt_descriptors._layout, lt_descriptors._preference, lt_descriptors._shared_operation):  # fmt: skip
+    for cached in (lt._tunable, lt_descriptors._layout, lt_descriptors._preference, lt_descriptors._shared_operation):  # fmt: skip
         cached.cache_clear()
     for lanes in staging._idle.values():
         while lanes:

@@ -44,6 +44,13 @@ def test_conformance_in_tiles(request, small_tiles, real, budget):
     check_conformance(NumpyOnGpu(), None, 5, largest=300 if real else 100, seed=budget)
 
 
+def test_a_bias_waits_for_the_last_piece_of_k(standin, small_tiles):
+    a, b = random(RNG, (32, 8192), "float8_e4m3fn"), random(RNG, (32, 8192), "float8_e4m3fn").T
+    vectors = {"bias": random(RNG, 32, "bfloat16"), "a_scale": np.full((), 0.5, "f4")}
+    configure(device_budget=96 * 2**10)
+    assert_product(gemm(a, b, device="cuda", **vectors), a, b, **vectors)
+
+
 def test_memory_maps_eight_times_the_budget(standin, tmp_path):
     a, b, out = (
         np.memmap(tmp_path / name, "f8", "w+", shape=(600, 600), order="F") for name in "abc"

@@ -3,6 +3,7 @@
 import gc
 import sys
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,8 +18,10 @@ from gemm_core import (
     register_rule,
 )
 from gemm_core.arrays.lookup import adapter_for
-from gemm_core.calls import eager
+from gemm_core.caches import clear_caches
+from gemm_core.calls import eager, precedents
 from gemm_core.steps import Buffer
+from tests.support.calls import pick
 from tests.support.oracle import assert_product, random
 
 
@@ -34,14 +37,45 @@ def ones(*shape):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "int8"])
-def test_new_shapes_of_a_known_kind(long_ways, dtype):
+def test_another_number_of_rows(long_ways, dtype):
     rng = np.random.default_rng(0)
-    for batch, m, n, k in [((), 8, 8, 8), ((), 9, 8, 8), ((), 5, 3, 7), ((2, 3), 4, 8, 16)] * 2:
-        a, b = random(rng, (*batch, m, k), dtype), random(rng, (n, k), dtype)
-        bias = random(rng, n, "int32" if dtype == "int8" else dtype)
+    b, bias = random(rng, (7, 24), dtype), random(rng, 7, "int32" if dtype == "int8" else dtype)
+    for rows in [(8,), (9,), (2, 3, 5), (1, 2)] * 2:
+        a = random(rng, (*rows, 24), dtype)
         x, y, z = map(DeviceArray.from_numpy, (a, b, bias))
         assert_product(gemm(x, y.mT, bias=z, alpha=2).to_numpy(), a, b.T, bias=bias, alpha=2)
     assert len(long_ways) == 1
+
+
+def test_a_precedent_changes_nothing_that_reaches_cublas(standin):
+    """Among few shapes, so that many calls have one, rightly or wrongly."""
+    rng, calls = np.random.default_rng(0), []
+
+    def matrices(*shape):
+        if rng.random() < 0.7 or len(shape) < 2:
+            return DeviceArray(shape, "fp16")
+        return DeviceArray((*shape[:-2], shape[-1], shape[-2]), "fp16").mT
+
+    def attempt(a, b, options):
+        try:
+            return gemm(a, b, **options).shape, standin.last_gemm | {"A": 0, "B": 0, "workspace": 0}
+        except OperandError as problem:
+            return str(problem)
+
+    standin.number("skip_arithmetic").value = 1
+    for _ in range(1500):
+        batch, (n, k) = pick(rng, (), (), (1,), (2,), (3, 2)), rng.choice((1, 8, 8, 8), 2).tolist()
+        m, turned = pick(rng, 1, 8, *rng.integers(2, 40, 6).tolist()), rng.random() < 0.2
+        a = matrices(*batch, *((k, m) if turned else (m, k)))
+        b = matrices(*pick(rng, (k, n), (k, n), (k, n), (k,), (*batch, k, n)))
+        out = pick(rng, None, matrices(*batch, m + (rng.random() < 0.1), n))
+        calls.append((a, b, {"trans_a": turned, "out": out}))
+    with mock.patch.object(precedents, "routine_for", wraps=precedents.routine_for) as followed:
+        outcomes = [attempt(*call) for call in calls]
+    assert followed.call_count > 100
+    for call, outcome in zip(calls, outcomes, strict=True):
+        clear_caches()
+        assert attempt(*call) == outcome
 
 
 def test_a_new_shape_is_checked_like_any_other(long_ways):
@@ -49,17 +83,15 @@ def test_a_new_shape_is_checked_like_any_other(long_ways):
     def unlucky(spec, env):
         return [Finding(code="unlucky", severity="error", message="13")] * (spec.m == 13)
 
-    b, square = ones(8, 8), ones(16, 16)
+    b, square = ones(8, 8), ones(16, 8)
     gemm(ones(4, 8), b, out=ones(4, 8))
     with pytest.raises(IncompatibleError, match="unlucky"):
         gemm(ones(13, 8), b, out=ones(13, 8))
-    with pytest.raises(OperandError, match="must match"):
-        gemm(ones(4, 9), b, out=ones(4, 8))
+    assert len(long_ways) == 1
     with pytest.raises(OperandError, match="out has shape"):
         gemm(ones(5, 8), b, out=ones(4, 8))
-    assert len(long_ways) == 1
     with pytest.raises(OperandError, match="overlaps a"):
-        gemm(square, ones(16, 16), out=square)
+        gemm(square, b, out=square)
     assert (gemm(ones(3, 0), ones(0, 8), out=ones(3, 8)).to_numpy() == 0).all()
 
 

@@ -89,6 +89,8 @@ _sessions: dict[tuple[str | None, Gpu], Session] = {}
 def session_for(env: Environment) -> Session:
     key = env.cublas_path, registry.gpus().device(env.device)
     if key not in _sessions:
+        # It outlives this call, so it goes by the machine itself and not by what `env` says of it.
+        real = registry.gpus().environment(env.device)
         with _lock:
-            _sessions.setdefault(key, Session(load(env.cublas_path or ""), key[1], env))
+            _sessions.setdefault(key, Session(load(env.cublas_path or ""), key[1], real))
     return _sessions[key]

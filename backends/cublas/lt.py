@@ -1,9 +1,10 @@
 """The `lt` backend: cuBLASLt, with the algorithm chosen once for each plan."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from ctypes import byref, c_size_t, c_void_p
-from functools import lru_cache
+from functools import lru_cache, partial
+from operator import gt, itemgetter
 
 from gemm_core.alignment import misalignments
 from gemm_core.backends.cublas.backend import CublasBackend, lacks, needing, type_objections
@@ -19,6 +20,7 @@ from gemm_core.backends.cublas.lt_descriptors import (
 )
 from gemm_core.backends.cublas.scalars import scalar_pointers, scale_dtype
 from gemm_core.backends.cublas.screening import screened
+from gemm_core.caches import Cache
 from gemm_core.dtypes import FP8, HALVES, INT32_MAX
 from gemm_core.environment import Environment
 from gemm_core.findings import Finding, error
@@ -34,18 +36,27 @@ _DTYPES = (*HALVES, "float32", "float64", *FP8)
 _LARGEST = (
     dict.fromkeys("mnk", 2**21) | dict.fromkeys(("lda", "ldb", "ldc"), INT32_MAX) | {"batch": 65535}
 )
+_limited = itemgetter(*_LARGEST)
 _VARIANTS = 8
 _SMALLEST_ROUNDED = 32
 # About ten microseconds of an H100: less than the host takes to queue a call.
 _SHORT_PRODUCTS = 2**32
+# A spec's fields, but for one size and the strides.
+_BESIDE = {
+    axis: itemgetter(*GemmSpec.model_fields.keys() - {axis, "stride_a", "stride_b", "stride_c"})
+    for axis in "mn"
+}
+_defaults: Cache[Hashable, Algorithm] = Cache(4096)
 
 
-@lru_cache(maxsize=4096)
 def _heuristic(session: Session, spec: GemmSpec, most: int) -> list[Algorithm]:
     matmul = Matmul(session, spec)
     return screened(
         matmul.algorithms, matmul.other_splits, most, session.library, spec, session.env
     )
+
+
+_tunable = lru_cache(maxsize=256)(partial(_heuristic, most=_VARIANTS))
 
 
 def _default_algorithm(session: Session, spec: GemmSpec) -> Algorithm:
@@ -59,16 +70,22 @@ def _default_algorithm(session: Session, spec: GemmSpec) -> Algorithm:
     axis, lines, op = (
         ("m", spec.m, spec.trans_a) if spec.layout == "row" else ("n", spec.n, spec.trans_b)
     )
-    if (
+    shares = (
         lines > _SMALLEST_ROUNDED
-        and lines % 8
         and (op, spec.batch) == ("N", 1)
         and spec.dtype in HALVES
         and spec.m * spec.n * spec.k <= _SHORT_PRODUCTS
         and not misalignments(spec)
-    ):
-        spec = derive(spec, **{axis: round_up(lines, 8)})
-    return _heuristic(session, spec, 1)[0]
+    )
+    if shares:
+        lines = round_up(lines, 8)
+    # A single product's strides follow from its sizes, and are not used.
+    strides = (spec.stride_a, spec.stride_b, spec.stride_c) if spec.batch > 1 else ()
+    key = session, lines, strides, _BESIDE[axis](spec.__dict__)
+    if (algorithm := _defaults.get(key)) is None:
+        asked = derive(spec, **{axis: lines}) if shares else spec
+        algorithm = _defaults.keep(key, _heuristic(session, asked, 1)[0])
+    return algorithm
 
 
 @sizeless
@@ -89,23 +106,22 @@ class Lt(CublasBackend):
     def objections(self, spec: GemmSpec, env: Environment) -> Iterator[Finding]:
         yield from _type_objections(spec, env)
         yield from layout_refusals(spec)
-        fields = spec.__dict__
-        for name, largest in _LARGEST.items():
-            if fields[name] > largest and has_product(spec):
-                yield error(
-                    "int32-overflow", f"{name} = {fields[name]}, and it takes at most {largest}"
-                )
+        if any(map(gt, _limited(spec.__dict__), _LARGEST.values())) and has_product(spec):
+            for name, largest in _LARGEST.items():
+                if (size := getattr(spec, name)) > largest:
+                    message = f"{name} = {size}, and it takes at most {largest}"
+                    yield error("int32-overflow", message)
         if has_epilogue(spec) and (reason := _unfusable(spec, env)):
             yield error("bad-argument", f"it cannot fuse {reason}")
 
     def variants(self, spec: GemmSpec, env: Environment) -> int:
         """Tuning chooses among the default, which is variant 0, and cuBLASLt's suggestions."""
-        return 1 + len(_heuristic(session_for(env), spec, _VARIANTS))
+        return 1 + len(_tunable(session_for(env), spec))
 
     def prepare(self, spec: GemmSpec, env: Environment, variant: int = 0) -> Launcher:
         session, swapped = session_for(env), spec.layout == "row"
         matmul = Matmul(session, spec)
-        tuned = _heuristic(session, spec, _VARIANTS)[variant - 1 : variant] if variant else []
+        tuned = _tunable(session, spec)[variant - 1 : variant] if variant else []
         algorithm = tuned[0] if tuned else _default_algorithm(session, spec)
 
         function = session.library.untyped("cublasLtMatmul")

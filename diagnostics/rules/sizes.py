@@ -11,7 +11,9 @@ _CUDA90_LARGEST = 2**21
 
 
 def int32_overflow(spec: GemmSpec, env: Environment) -> Results:
-    if not has_product(spec):
+    # No size and no span is larger than this, and it takes far less time to work out.
+    bound = max(spec.m, spec.n, spec.k) * max(spec.lda, spec.ldb, spec.ldc)
+    if (spec.batch == 1 and bound <= INT32_MAX) or not has_product(spec):
         return
     if sizes := limits.oversized(spec):
         yield error(

@@ -24,8 +24,6 @@ class Adapter:
     immutable = False
     # A cheap look at (a, b, out) for repeat calls. It gives None for anything unusual.
     glance: Callable[[Any, Any, Any], Glance | None] | None = None
-    # Whether the strides in a glance are in bytes, or in elements.
-    byte_strides = True
 
     def read(self, array: Any, buffer: Buffer) -> "Operand":
         raise NotImplementedError

@@ -183,7 +183,7 @@ def _glance(a: Any, b: Any, out: Any) -> Glance | None:
 
 
 class DeviceArrayAdapter(Adapter):
-    waits = byte_strides = False
+    waits = False
 
     def __init__(self) -> None:
         self.glance = _glance

@@ -28,7 +28,7 @@ def _is_recorded() -> bool:
 
 
 class TorchAdapter(Adapter):
-    waits = byte_strides = False
+    waits = False
 
     def __init__(self) -> None:
         self.glance = glance

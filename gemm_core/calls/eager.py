@@ -9,8 +9,8 @@ from gemm_core.calls.dispatch import job_for, place
 from gemm_core.calls.launching import Job, launch
 from gemm_core.calls.lowering import Wishes
 from gemm_core.calls.operands import Call
-from gemm_core.calls.precedents import Precedent
-from gemm_core.calls.shortcuts import Shortcut, make_host_shortcut, make_shortcut
+from gemm_core.calls.precedents import Precedent, family_of, precedent_of
+from gemm_core.calls.shortcuts import Shortcut, make_host_shortcut, make_shortcut, spans_of
 from gemm_core.environment import HOST
 from gemm_core.errors import CublasError, DeviceError, IncompatibleError
 from gemm_core.host.pipeline import PARTLY_WRITTEN
@@ -18,14 +18,15 @@ from gemm_core.options import Options
 from gemm_core.steps import Buffer
 
 SHORTCUTS: Cache[Key, Shortcut] = Cache(2048)
-# By the kind of call.
-_precedents: Cache[Hashable, Precedent] = Cache(256)
+# By family.
+_precedents: Cache[Hashable, Precedent] = Cache(1024)
 
 
-def new_shortcut(key: Key, seen: Glance, alpha: Any) -> Shortcut | None:
-    """For a call that has none, if one of its kind has run before."""
-    precedent = _precedents.get(key[0])
-    shortcut = precedent.shortcut_for(seen, alpha) if precedent else None
+def new_shortcut(key: Key, seen: Glance, out: Any, alpha: Any) -> Shortcut | None:
+    """For a call that has none, if it has a precedent."""
+    family, rows = family_of(key, out is not None)
+    precedent = _precedents.get(family) if rows else None
+    shortcut = precedent.shortcut_for(rows, seen, alpha) if precedent else None
     return shortcut and SHORTCUTS.keep(key, shortcut)
 
 
@@ -59,11 +60,11 @@ def run(call: Call, wishes: Wishes, options: Options, key: Key | None) -> object
 
 
 def _leave_shortcut(key: Key, job: Job, wishes: Wishes, options: Options) -> None:
-    routine, adapter = job.routine, job.call.lead.adapter
-    if routine.gpu is None:
-        shortcut = make_host_shortcut(job, wishes)
-    elif shortcut := make_shortcut(routine, job.geometry, adapter):
-        env = routine.decision.request.env
-        _precedents.keep(key[0], Precedent(job.geometry, wishes, options, env, adapter))
-    if shortcut:
-        SHORTCUTS.keep(key, shortcut)
+    if job.routine.gpu is None:
+        if shortcut := make_host_shortcut(job, wishes):
+            SHORTCUTS.keep(key, shortcut)
+    elif spans := spans_of(job):
+        SHORTCUTS.keep(key, make_shortcut(job.routine, spans, job.call.lead.adapter))
+        family, rows = family_of(key, Buffer.OUT in job.call.operands)
+        if rows and (precedent := precedent_of(job, spans)):
+            _precedents.keep(family, precedent)

@@ -1,50 +1,83 @@
-"""Shortcuts for new shapes, as when the number of tokens changes from call to call.
+"""Shortcuts for calls that differ from an earlier one only in a's number of rows.
 
-Most of what the long way reads and checks depends only on the kind of a call: its types, devices
-and options. A precedent remembers that. A call of the same kind is then framed, checked and
-planned like any other, but straight from the shapes and strides in its glance.
+That is how a model's calls differ, as its number of tokens changes. The earlier call's framing then
+holds but for m, so the arrays need not be read again. The new spec is checked and planned as usual.
 """
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from gemm_core.arrays.adapter import Adapter, Glance, region_from_bytes
+from gemm_core.arrays.adapter import Adapter, Glance, Key
 from gemm_core.calls.dispatch import routine_for
-from gemm_core.calls.framing import Geometry
-from gemm_core.calls.lowering import Wishes, lower
+from gemm_core.calls.framing import Framing
+from gemm_core.calls.launching import Job
 from gemm_core.calls.shortcuts import Shortcut, make_shortcut
-from gemm_core.environment import Environment
-from gemm_core.options import Options
-from gemm_core.steps import Region
+from gemm_core.planner import Request
+from gemm_core.spec import derive, stored
+from gemm_core.steps import Buffer
+
+
+def _rows(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The number of rows, if there are several and all are evenly spaced; else 0."""
+    if len(shape) < 2 or shape[-2] < 2:
+        return 0
+    rows = shape[-2]
+    for axis in range(len(shape) - 3, -1, -1):
+        if shape[axis] != 1 and strides[axis] != rows * strides[-2]:
+            return 0
+        rows *= shape[axis]
+    return rows
+
+
+def family_of(key: Key, has_out: bool) -> tuple[Hashable, int]:
+    """The key without a's and out's rows, and their number. It is 0 if they make no one matrix."""
+    kind, layouts = key
+    shape, strides = layouts[:2]
+    family, rows = (kind, shape[-1:], strides[-2:], layouts[2:4]), _rows(shape, strides)
+    if not has_out:
+        return (family, layouts[4:]), rows
+    out_shape, out_strides = layouts[4:6]
+    alike = out_shape[:-1] == shape[:-1] and _rows(out_shape, out_strides)
+    return (family, layouts[6:], out_shape[-1:], out_strides[-2:]), rows if alike else 0
 
 
 class Precedent(NamedTuple):
-    """A call on a GPU's arrays that took the long way, and left a shortcut."""
+    """A call that took the long way, and left a shortcut."""
 
-    geometry: Geometry
-    wishes: Wishes
-    options: Options
-    env: Environment
+    request: Request
     adapter: Adapter
+    # The bytes that each array spans, and those from one row of a, and of out, to the next.
+    spans: list[int]
+    a_step: int
+    out_step: int
 
-    def shortcut_for(self, seen: Glance, alpha: Any) -> Shortcut | None:
+    def shortcut_for(self, rows: int, seen: Glance, alpha: Any) -> Shortcut | None:
         (_, layouts), a_at, b_at, out_at, vectors = seen
-        # These make another geometry, whose findings may differ.
+        # These make another spec, whose findings may differ.
         if (a_at | b_at | out_at) & 15 or type(alpha) not in (int, float) or alpha == 0:
             return None
         if vectors and any(at & 15 for at in vectors):
             return None
-        old, wishes, options, env, adapter = self
-        regions, given = list(old.regions), iter(layouts)
-        for each in filter(None, old.regions):
-            buffer, dtype, shape, strides = each.buffer, each.dtype, tuple(next(given)), next(given)
-            if 0 in shape or min(strides, default=0) < 0:
-                return None  # These get no shortcut, and would be planned here on every call.
-            if not adapter.byte_strides:
-                regions[buffer] = Region(buffer, 0, dtype, shape, strides)
-            elif region := region_from_bytes(buffer, dtype, shape, strides):
-                regions[buffer] = region
-            else:
-                return None
-        geometry = Geometry(tuple(regions), *old[1:])
-        routine = routine_for(lower(geometry, wishes), env, options, on_host=False)
-        return make_shortcut(routine, geometry, adapter)
+        spec, env, options = self.request[:3]
+        framing = Framing(derive(spec, m=rows), (*layouts[0][:-1], spec.n))
+        spans, added = self.spans.copy(), rows - spec.m
+        spans[Buffer.A] += added * self.a_step
+        spans[Buffer.OUT] += added * self.out_step * (out_at != 0)
+        return make_shortcut(routine_for(framing, env, options, False), spans, self.adapter)
+
+
+def precedent_of(job: Job, spans: list[int]) -> Precedent | None:
+    """None unless the job would have been framed the same way with any other number of rows."""
+    framing, spec, operands = job.routine.framing, job.routine.spec, job.call.operands
+    if (
+        framing != Framing(spec, framing.result_shape)
+        or operands[Buffer.A].region.strides[-1] != 1
+        or len(operands[Buffer.B].region.shape) != 2
+        or (spec.layout, spec.trans_a, spec.batch) != ("row", "N", 1)
+        or min(spec.n, spec.k) < 2
+        or spec.scaling == "vector"
+    ):
+        return None
+    a, _, out = stored(spec)
+    request, adapter = job.routine.decision.request, job.call.lead.adapter
+    return Precedent(request, adapter, spans, a.ld * a.itemsize, out.ld * out.itemsize)

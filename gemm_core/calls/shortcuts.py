@@ -15,7 +15,6 @@ from gemm_core import registry
 from gemm_core.arrays.adapter import Adapter, Glance
 from gemm_core.arrays.host import NUMPY
 from gemm_core.arrays.lookup import GLANCES
-from gemm_core.calls.framing import Geometry
 from gemm_core.calls.launching import Job, run_with_scratch
 from gemm_core.calls.lowering import Wishes
 from gemm_core.calls.routines import Routine
@@ -50,42 +49,46 @@ def glance_at(a: Any, b: Any, out: Any, bias: Any, a_scale: Any, b_scale: Any) -
     return (kind, layouts), seen[1], seen[2], seen[3], tuple(addresses)
 
 
-def make_shortcut(routine: Routine, geometry: Geometry, adapter: Adapter) -> Shortcut | None:
-    """For arrays on a GPU."""
-    spec, gpu = routine.spec, routine.gpu
+def spans_of(job: Job) -> list[int] | None:
+    """The bytes that each array spans, by Buffer; or None if such a job gets no shortcut."""
+    routine, geometry = job.routine, job.geometry
     if (
-        gpu is None
-        or routine.device is not gpu
+        routine.device is not routine.gpu
         or geometry.alpha_is_zero
-        or DTYPES[spec.dtype].kind == "complex"
+        or DTYPES[routine.spec.dtype].kind == "complex"
         or routine.framing.transposed_result
-        or spec.alignment > 16
+        or routine.spec.alignment > 16
         or min(geometry.alignments) < 16
     ):
         return None
-    sizes = []
-    for region in geometry.regions[: Buffer.C]:
-        low, high = byte_range(region) if region else (0, 0)
-        if region and (low or not high):
+    spans = [0] * Buffer.C
+    for buffer, operand in job.call.operands.items():
+        low, spans[buffer] = byte_range(operand.region)
+        if low or not spans[buffer]:
             return None
-        sizes.append(high)
-    a_bytes, b_bytes, out_bytes, *vector_bytes = sizes
+    return spans
+
+
+def make_shortcut(routine: Routine, spans: list[int], adapter: Adapter) -> Shortcut:
+    """For arrays on a GPU."""
+    spec, gpu = routine.spec, routine.gpu
+    assert gpu is not None
+    a_bytes, b_bytes, out_bytes, *vector_bytes = spans
     direct, index, held = routine.direct, gpu.index, gpu.held
     # cuBLAS finds the only GPU by itself, even on a new thread. Our own kernels do not.
     is_current = None if direct and registry.gpus().count() == 1 else gpu.is_current
     current_stream, written = adapter.current_stream, adapter.written
     shape, dtype = routine.framing.result_shape, spec.out_dtype
-    accumulates = not geometry.beta_is_zero
 
     def repeat(seen: Glance, a: Any, out: Any, alpha: Any, beta: Any) -> Any:
         _, a_at, b_at, out_at, vectors = seen
-        if beta is None and type(alpha) is int and alpha == 1 and not accumulates:
+        if beta is None and type(alpha) is int and alpha == 1:
             beta = 0
         else:
             beta = 0 if beta is None else beta
             if type(alpha) not in _NUMBERS or type(beta) not in _NUMBERS:
                 return None
-            if alpha == 0 or (beta != 0) != accumulates:
+            if alpha == 0 or (beta != 0 and (out is None or not spec.accumulate)):
                 return None
             alpha, beta = fitted("alpha", alpha, spec), fitted("beta", beta, spec)
         if (a_at | b_at | out_at) & 15 or not (a_at and b_at) or (is_current and not is_current()):

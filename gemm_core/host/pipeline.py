@@ -195,11 +195,9 @@ class _Run:
                 if tiling.sums is None:
                     program.run(addresses, alpha, 1 if start.k else beta, stream)
                 else:
-                    into_sums = [
-                        *addresses[: Buffer.OUT],
-                        addresses[Buffer.C],
-                        *addresses[Buffer.OUT + 1 :],
-                    ]
+                    into_sums = addresses.copy()
+                    # The bias waits for the last step, and cuBLASLt refuses one that is not used.
+                    into_sums[Buffer.OUT], into_sums[Buffer.BIAS] = addresses[Buffer.C], 0
                     program.run(into_sums, alpha, 1 if start.k else 0, stream)
                     if last:
                         self.prepared.finishes[size](addresses, 1, beta, stream)

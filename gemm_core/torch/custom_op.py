@@ -72,7 +72,7 @@ def _kernel(a: Any, b: Any, c: Any, bias: Any, a_scale: Any, b_scale: Any, *rest
         seen = glance_at(a, b, None, bias, a_scale, b_scale) if c is None else None
         key = ((seen[0][0], wishes, settings), seen[0][1]) if seen else None
         if seen and key:
-            shortcut = eager.SHORTCUTS.get(key) or eager.new_shortcut(key, seen, alpha)
+            shortcut = eager.SHORTCUTS.get(key) or eager.new_shortcut(key, seen, None, alpha)
             if shortcut and (result := shortcut(seen, a, None, alpha, beta)) is not None:
                 return result
         arguments = Arguments(a, b, None, bias, a_scale, b_scale, c, alpha, beta)

@@ -132,3 +132,26 @@ def test_the_commands():
         each["name"] for each in runs if each["verified"]
     }
     assert "kept" in doctor(f"tune {sizes}").stdout
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+@pytest.mark.parametrize("n", [64, 4099])
+def test_rows_that_change_from_call_to_call(torch, randn, error, library, n):
+    wrap = pytest.importorskip("cupy").from_dlpack if library == "cupy" else lambda tensor: tensor
+    a, b, room = randn(2000, 1032)[:, :1024], randn(n, 1024).T, randn(2001, n)
+    for m in (1000, 1001, 1999, 2, 37, 1):
+        out = room.fill_(7)[:m]
+        gemm(wrap(a[:m]), wrap(b), out=wrap(out))
+        assert error(out, a[:m], b) < 4e-4
+        assert (room[m:] == 7).all()
+        stacked = a[: m // 2 * 2].unflatten(0, (2, -1)) if m > 1 else a[:1]
+        assert error(torch.from_dlpack(gemm(wrap(stacked), wrap(b))), stacked, b) < 4e-4
+
+
+def test_an_overlap_is_seen_in_rows_that_no_earlier_call_had(randn):
+    room, b = randn(200, 64), randn(64, 64)
+    gemm(room[:10], b, out=room[100:110])
+    gemm(room[:100], b, out=room[100:])
+    for a, out in ((room[:101], room[99:]), (room[99:], room[:101])):
+        with pytest.raises(OperandError, match="overlaps a"):
+            gemm(a, b, out=out)

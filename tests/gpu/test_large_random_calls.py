@@ -53,7 +53,8 @@ def check_large_call(torch, rng, types, batch, m, n, k, **options):
         expected = expected + options["bias"].to(wide)
     gemm(a, b, out=out, compute=types.compute, **options)
     layouts = [(each.shape, each.stride(), each.data_ptr() % 16) for each in (a, b, out)]
-    assert ((out.to(wide) - expected).abs() <= allowed).all(), (types, layouts, options)
+    wrong = int((~((out.to(wide) - expected).abs() <= allowed)).sum())
+    assert not wrong, f"{types} {layouts} {list(options)} {options['backend']}"
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -203,6 +203,7 @@ int cublasLtMatmulAlgoCheck(Handle *h, Table *op, Table *a, Table *b, Table *c, 
 int cublasLtMatmul(Handle *h, Table *op, void *alpha, void *A, Table *a, void *B, Table *b, void *beta, void *C, Table *c,
                    void *D, Table *d, i64 *algo, void *workspace, size_t size, void *stream) {
     if (((i64)A | (i64)B | (i64)D) % algo[1] || scale_type(op->at[FIRST], a->at[FIRST]) != op->at[FIRST + 1]) return NOT_SUPPORTED;
+    if (op->at[8] && !(op->at[7] & 4)) return INVALID_VALUE; /* A bias, but no epilogue that adds it. */
     Handle state = {stream, workspace, SETTING(algo, 3), size, SETTING(algo, 2)}; /* `math` reports the reduction scheme. */
     Extras extras = {op->at[7], op->at[31] == 3, (void *)op->at[8], (float *)op->at[17], (float *)op->at[18]};
 #define MATRIX(data, t, op) (Matrix){data, t->at[FIRST], op, t->at[FIRST + 3], t->at[6]}
