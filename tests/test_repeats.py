@@ -58,7 +58,9 @@ def test_a_precedent_changes_nothing_that_reaches_cublas(standin):
 
     def attempt(a, b, options):
         try:
-            return gemm(a, b, **options).shape, standin.last_gemm | {"A": 0, "B": 0, "workspace": 0}
+            return gemm(a, b, **options).shape, standin.last_gemm | dict.fromkeys(
+                ("A", "B", "workspace", "handle")
+            )
         except OperandError as problem:
             return str(problem)
 

@@ -45,7 +45,8 @@ def bugs(
             newer_than_database=too_new,
         )
         return
-    show(text(f"On {env}"))
+    # With no GPU here, the question is about any GPU.
+    show(text(f"On {env.model_copy(update={'has_gpu': True})}"))
     if name:
         _show_one(chosen[0], env)
     else:

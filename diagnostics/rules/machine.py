@@ -66,8 +66,8 @@ def _toolkit(env: Environment) -> Results:
     if dropped and cuda >= dropped:
         yield error(
             "toolkit-too-new",
-            f"CUDA {dotted(dropped)} dropped compute capability {env.cc}, and this is {env.cuda}",
-            f"Use CUDA {dropped[0] - 1}.",
+            f"CUDA {env.cuda} does not support compute capability {env.cc}",
+            f"Use CUDA {dropped[0] - 1}, the last that does.",
         )
     elif first and cuda < first:
         message = f"compute capability {env.cc} needs CUDA {dotted(first)}, and this is {env.cuda}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gemm_core.environment import Environment
+from gemm_core.environment import HOST, Environment
 from gemm_core.findings import Finding, Unchecked
 
 Results = Iterator[Finding | Unchecked]
@@ -30,5 +30,7 @@ def unknowns(code: str, env: Environment, *fields: str) -> Iterator[Unchecked]:
         "cublas": "the cuBLAS version",
         "driver": "the driver",
     }
+    if env == HOST:  # The CPU was chosen, so nothing about a GPU is wanted.
+        return
     if missing := [needs[field] for field in fields if getattr(env, field) is None]:
         yield Unchecked(code=code, needs=" and ".join(missing))

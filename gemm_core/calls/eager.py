@@ -66,5 +66,5 @@ def _leave_shortcut(key: Key, job: Job, wishes: Wishes, options: Options) -> Non
     elif spans := spans_of(job):
         SHORTCUTS.keep(key, make_shortcut(job.routine, spans, job.call.lead.adapter))
         family, rows = family_of(key, Buffer.OUT in job.call.operands)
-        if rows and (precedent := precedent_of(job, spans)):
+        if rows and (precedent := precedent_of(job, wishes, spans)):
             _precedents.keep(family, precedent)

@@ -11,6 +11,7 @@ from gemm_core.arrays.adapter import Adapter, Glance, Key
 from gemm_core.calls.dispatch import routine_for
 from gemm_core.calls.framing import Framing
 from gemm_core.calls.launching import Job
+from gemm_core.calls.lowering import Wishes
 from gemm_core.calls.shortcuts import Shortcut, make_shortcut
 from gemm_core.planner import Request
 from gemm_core.spec import derive, stored
@@ -66,13 +67,13 @@ class Precedent(NamedTuple):
         return make_shortcut(routine_for(framing, env, options, False), spans, self.adapter)
 
 
-def precedent_of(job: Job, spans: list[int]) -> Precedent | None:
+def precedent_of(job: Job, wishes: Wishes, spans: list[int]) -> Precedent | None:
     """None unless the job would have been framed the same way with any other number of rows."""
-    framing, spec, operands = job.routine.framing, job.routine.spec, job.call.operands
+    framing, spec = job.routine.framing, job.routine.spec
     if (
         framing != Framing(spec, framing.result_shape)
-        or operands[Buffer.A].region.strides[-1] != 1
-        or len(operands[Buffer.B].region.shape) != 2
+        or wishes.trans_a is not False
+        or len(job.call.operands[Buffer.B].region.shape) != 2
         or (spec.layout, spec.trans_a, spec.batch) != ("row", "N", 1)
         or min(spec.n, spec.k) < 2
         or spec.scaling == "vector"

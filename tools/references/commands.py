@@ -57,9 +57,15 @@ def _parameters(command: Any) -> list[Parameter]:
     return [
         Parameter(each.opts[0], "" if each.is_flag else each.metavar or "VALUE", each.help)
         if each.param_type_name == "option"
-        else Parameter("", each.metavar or each.name.upper(), each.help)
+        else Parameter("", each.metavar or each.name.upper(), _help(command, each.name))
         for each in command.params
     ]
+
+
+def _help(command: Any, argument: str) -> str:
+    """As it was declared, since an old typer on a new click loses an argument's help."""
+    declaration = inspect.signature(command.callback).parameters[argument].annotation
+    return str(declaration.__metadata__[0].help)
 
 
 def _table(parameters: Sequence[Parameter]) -> str:
