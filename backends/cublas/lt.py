@@ -6,7 +6,7 @@ from ctypes import byref, c_size_t, c_void_p
 from functools import lru_cache, partial
 from operator import gt, itemgetter
 
-from gemm_core.alignment import misalignments
+from gemm_core.alignment import ALIGNMENT, misalignments
 from gemm_core.backends.cublas.backend import CublasBackend, lacks, needing, type_objections
 from gemm_core.backends.cublas.handles import Session, session_for
 from gemm_core.backends.cublas.library import as_pointer, failure
@@ -67,15 +67,17 @@ def _default_algorithm(session: Session, spec: GemmSpec) -> Algorithm:
     tiles. The answer for the exact size is as often worse as better, but a long GEMM is given it
     anyway, so that it always runs as cuBLAS itself would run it.
     """
-    axis, lines, op = (
-        ("m", spec.m, spec.trans_a) if spec.layout == "row" else ("n", spec.n, spec.trans_b)
-    )
+    if spec.layout == "row":
+        axis, lines, width, op = "m", spec.m, spec.n, spec.trans_a
+    else:
+        axis, lines, width, op = "n", spec.n, spec.m, spec.trans_b
     shares = (
         lines > _SMALLEST_ROUNDED
         and (op, spec.batch) == ("N", 1)
         and spec.dtype in HALVES
-        and spec.m * spec.n * spec.k <= _SHORT_PRODUCTS
-        and not misalignments(spec)
+        and lines * width * spec.k <= _SHORT_PRODUCTS
+        and (width | spec.k | spec.lda | spec.ldb | spec.ldc) % 8 == 0
+        and spec.alignment >= ALIGNMENT
     )
     if shares:
         lines = round_up(lines, 8)

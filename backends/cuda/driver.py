@@ -58,14 +58,14 @@ def trouble() -> str | None:
         with outside_capture():
             # A crash shows only in calls that look at the work on a stream.
             status = api().cuStreamQuery(_PER_THREAD_STREAM)[0]
-            free = None if _cause(status) else api().cuMemGetInfo()[1]
+            failed, free, _ = api().cuMemGetInfo()
     except DeviceError as problem:
         return str(problem)
     except (ImportError, RuntimeError, OSError):  # There is no driver to ask.
         return None
     if cause := _cause(status):
         return f"{cause} ({status.name})"
-    if free is not None and free < _NEARLY_FULL:
+    if not failed and free < _NEARLY_FULL:
         return f"the GPU is full, with {free // 2**20} MiB free"
     return None
 

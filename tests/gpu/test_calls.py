@@ -134,6 +134,7 @@ def test_the_commands():
     assert "kept" in doctor(f"tune {sizes}").stdout
 
 
+@pytest.mark.filterwarnings("ignore::gemm_core.GemmWarning")  # Padding 37 rows does not pay.
 @pytest.mark.parametrize("library", ["torch", "cupy"])
 @pytest.mark.parametrize("n", [64, 4099])
 def test_rows_that_change_from_call_to_call(torch, randn, error, library, n):
