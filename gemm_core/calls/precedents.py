@@ -63,7 +63,7 @@ class Precedent(NamedTuple):
         framing = Framing(derive(spec, m=rows), (*layouts[0][:-1], spec.n))
         spans, added = self.spans.copy(), rows - spec.m
         spans[Buffer.A] += added * self.a_step
-        spans[Buffer.OUT] += added * self.out_step * (out_at != 0)
+        spans[Buffer.OUT] += added * self.out_step
         return make_shortcut(routine_for(framing, env, options, False), spans, self.adapter)
 
 
@@ -81,4 +81,5 @@ def precedent_of(job: Job, wishes: Wishes, spans: list[int]) -> Precedent | None
         return None
     a, _, out = stored(spec)
     request, adapter = job.routine.decision.request, job.call.lead.adapter
-    return Precedent(request, adapter, spans, a.ld * a.itemsize, out.ld * out.itemsize)
+    out_step = out.ld * out.itemsize if spans[Buffer.OUT] else 0  # A new result overlaps nothing.
+    return Precedent(request, adapter, spans, a.ld * a.itemsize, out_step)
