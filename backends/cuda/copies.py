@@ -2,8 +2,8 @@
 
 from math import prod
 
-from gemm_core.backends.cuda.launcher import THREADS, Launcher, pieces
-from gemm_core.backends.cuda.nvrtc import KERNELS_FOLDER, Kernel
+from gemm_core.backends.cuda.launcher import Launcher, pieces
+from gemm_core.backends.cuda.nvrtc import KERNELS_FOLDER, THREADS, Kernel
 from gemm_core.runtime.executable import Call, Launch, Size, Word, slot_of
 from gemm_core.runtime.steps import Copy, CopyPair
 from gemm_core.spec.dtypes import DTYPES

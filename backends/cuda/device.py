@@ -68,13 +68,13 @@ class CudaGpu(Context):
     def __init__(self, index: int) -> None:
         super().__init__(index)
         self.held: deque[tuple[int, object]] = deque()
-        self._captures, self._launcher = Captures(), Launcher(index)
+        self._captures, self.launcher = Captures(), Launcher(index)
         self.graph_ended = self._captures.any_ended
         self._thread = _PerThread()
         self._has_ids = call("cuDriverGetVersion") >= _FIRST_STREAM_IDS
 
     def compile(self, step: KernelStep) -> list[Launch]:
-        return launches_for(step, self._launcher)
+        return launches_for(step, self.launcher)
 
     def scratch(self, nbytes: int, stream: int) -> Memory:
         memory = super().scratch(nbytes, stream)

@@ -8,7 +8,8 @@ from gemm_core.backends.cuda.nvrtc import Kernel
 from gemm_core.errors import CompileError, DeviceError
 from gemm_core.runtime.executable import Call, Scalar, Slot, Struct, Word
 
-THREADS = 256  # As in common.cuh.
+# A kernel that wants more must ask for it.
+PLAIN_SHARED_BYTES = 48 * 2**10
 # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, with its 64 bytes of value.
 _OVERLAP = Struct((6, 1, *[0] * 7))
 _lock = threading.Lock()
@@ -42,7 +43,12 @@ class Launcher:
         try:
             with driver.outside_capture():
                 module = driver.call("cuModuleLoadData", image)
-                return int(driver.call("cuModuleGetFunction", module, symbol))
+                function = driver.call("cuModuleGetFunction", module, symbol)
+                if kernel.shared_bytes > PLAIN_SHARED_BYTES:
+                    attributes = driver.api().CUfunction_attribute
+                    most = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    driver.call("cuFuncSetAttribute", function, most, kernel.shared_bytes)
+                return int(function)
         except DeviceError as problem:
             if isinstance(problem, MemoryError) or driver.trouble():
                 raise
@@ -55,11 +61,9 @@ class Launcher:
                 self._functions[kernel] = self._load(kernel)
         function, parameters = self._functions[kernel], Struct((Struct(tuple(fields)),))
         if not self._overlaps:
-            grid = (blocks, 1, 1, THREADS, 1, 1)
-            return driver.launch(
-                "cuLaunchKernel", function, *grid, 0, Slot("stream"), parameters, 0
-            )
+            grid = (blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
+            return driver.launch("cuLaunchKernel", function, *grid, Slot("stream"), parameters, 0)
         # A CUlaunchConfig, whose 32-bit extents lie two to a word.
-        extents = (blocks | 1 << 32, 1 | THREADS << 32, 1 | 1 << 32)
-        config = Struct((*extents, 0, Slot("stream"), _OVERLAP, 1))
+        extents = (blocks | 1 << 32, 1 | kernel.threads << 32, 1 | 1 << 32)
+        config = Struct((*extents, kernel.shared_bytes, Slot("stream"), _OVERLAP, 1))
         return driver.launch("cuLaunchKernelEx", config, function, parameters, 0)

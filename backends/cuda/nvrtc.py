@@ -20,6 +20,7 @@ from gemm_core.machine.versions import Version
 
 # Every kernel may include the headers here, and those beside it.
 KERNELS_FOLDER = Path(__file__).with_name("kernels")
+THREADS = 256  # As in common.cuh.
 _log = logging.getLogger("gemm_core")
 
 
@@ -29,6 +30,9 @@ class Kernel(NamedTuple):
     instance: str
     # Whether it has instructions of one architecture alone, and so needs a target such as sm_90a.
     specific: bool = False
+    threads: int = THREADS
+    # Its dynamic shared memory.
+    shared_bytes: int = 0
 
 
 class Code(NamedTuple):

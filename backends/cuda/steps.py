@@ -6,8 +6,8 @@ from math import prod
 
 from gemm_core.backends.cuda import driver
 from gemm_core.backends.cuda.copies import copy_launches
-from gemm_core.backends.cuda.launcher import THREADS, Launcher, pieces
-from gemm_core.backends.cuda.nvrtc import KERNELS_FOLDER, Kernel
+from gemm_core.backends.cuda.launcher import Launcher, pieces
+from gemm_core.backends.cuda.nvrtc import KERNELS_FOLDER, THREADS, Kernel
 from gemm_core.runtime.executable import Call, Launch, Scalar, Slot, Word, slot_of
 from gemm_core.runtime.steps import (
     NO_EXPONENT,

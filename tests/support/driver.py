@@ -51,7 +51,7 @@ class MockDriver:
         return *_OK, next(self._numbers)
 
     cuCtxSynchronize = cuStreamSynchronize = cuStreamQuery = cuStreamDestroy = _succeed
-    cuEventSynchronize = cuMemPoolSetAttribute = _succeed
+    cuEventSynchronize = cuMemPoolSetAttribute = cuFuncSetAttribute = _succeed
     cuStreamCreate = cuMemPoolCreate = _create
 
     def cuInit(self, flags):

@@ -9,13 +9,29 @@ from pathlib import Path
 from gemm_core.backends.cuda.nvrtc import KERNELS_FOLDER, Code
 
 _ASM = re.compile(r'asm\("([\w.]+) %0, %1;" : "=\w"\((.*?)\) : "\w"\((.*)\)\);')
+_HERE = Path(__file__).parent
+
+
+def _with_headers(source, seen):
+    """Each header is pasted in once, so that `_ASM` reaches it. ptx.cuh has a stand-in."""
+
+    def header(found):
+        if (name := found[1]) in seen:
+            return ""
+        seen.add(name)
+        if name == "ptx.cuh":
+            return header([0, "common.cuh"]) + (_HERE / "ptx.h").read_text()
+        beside = source.with_name(name)
+        return _with_headers(beside if beside.exists() else KERNELS_FOLDER / name, seen)
+
+    return re.sub('#include "(.*)"', header, source.read_text())
 
 
 @cache
 def _compiled(kernel, folder):
-    text = kernel.source.read_text().replace('#include "common.cuh"', (KERNELS_FOLDER / "common.cuh").read_text())  # fmt: skip
+    text = _with_headers(kernel.source, set())
     text = _ASM.sub(lambda found: f"{found[2]} = {found[1].replace('.', '_')}({found[3]});", text)
-    text += f'extern "C" void run(unsigned b, unsigned t, void *p) {{ host::run<{kernel.instance}>(b, t, p); }}'
+    text += f'extern "C" void run(unsigned b, unsigned t, unsigned s, void *p) {{ host::run<{kernel.instance}>(b, t, s, p); }}'
     target = folder / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.so"
     options = ["-std=c++17", "-O1", "-w", "-fno-strict-aliasing", "-fvisibility-inlines-hidden", "-shared", "-fPIC"]  # fmt: skip
     header = ["-include", Path(__file__).with_suffix(".h")]

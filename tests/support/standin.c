@@ -302,7 +302,7 @@ int cublasLtMatmul(Handle* h, Table* op, void* alpha, void* A, Table* a, void* B
 }
 
 /* The driver. A function is a kernel that kernels.h has compiled for the host. */
-typedef void (*Kernel)(unsigned blocks, unsigned threads, void* argument);
+typedef void (*Kernel)(unsigned blocks, unsigned threads, unsigned shared, void* argument);
 typedef struct {
     unsigned grid[3], block[3], shared;
     void *stream, *attributes;
@@ -313,10 +313,10 @@ int cuLaunchKernel(Kernel kernel, unsigned blocks, unsigned y, unsigned z, unsig
                    unsigned ty, unsigned tz, unsigned shared, void* stream, void** arguments,
                    void** extra) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    if (!blocks || y * z * ty * tz != 1 || shared || extra) return 1;
+    if (!blocks || y * z * ty * tz != 1 || extra) return 1;
     pthread_mutex_lock(&lock);
     ++kernels_launched;
-    if (!skip_arithmetic) kernel(blocks, threads, *arguments);
+    if (!skip_arithmetic) kernel(blocks, threads, shared, *arguments);
     pthread_mutex_unlock(&lock);
     return 0;
 }

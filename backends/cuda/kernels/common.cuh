@@ -58,8 +58,14 @@ template <class X> __device__ inline void store(float16* place, X x) {
 }
 template <class X> __device__ inline void store(bfloat16* place, X x) {
     float value = float(x);
+#if __CUDA_ARCH__ >= 800
+    u16 rounded;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded) : "f"(value));
+    place->bits = rounded;
+#else
     u32 bits = __float_as_uint(value);
     place->bits = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
 }
 
 template <class T> __device__ inline Complex<T> operator+(Complex<T> x, Complex<T> y) {
@@ -68,6 +74,8 @@ template <class T> __device__ inline Complex<T> operator+(Complex<T> x, Complex<
 template <class T> __device__ inline Complex<T> operator*(Complex<T> x, Complex<T> y) {
     return {x.re * y.re - x.im * y.im, x.re * y.im + x.im * y.re};
 }
+template <class T> __device__ inline T conjugate(T x) { return x; }
+template <class T> __device__ inline Complex<T> conjugate(Complex<T> x) { return {x.re, -x.im}; }
 
 // From Hopper on, our kernels are launched while the one before them is still finishing, which
 // hides most of the gap between two short kernels. Each must call this before it touches memory.

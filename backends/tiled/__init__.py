@@ -1,0 +1,1 @@
+"""Our own kernels for the products that memory holds back: tiny, small, thin and decode."""

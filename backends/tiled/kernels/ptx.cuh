@@ -1,0 +1,75 @@
+// The instructions that C++ has no words for. `mma` and `load_fragments` need compute capability 8.
+#pragma once
+
+#include "common.cuh"
+
+__device__ inline char* shared_memory() {
+    extern __shared__ uint4 memory[];
+    return reinterpret_cast<char*>(memory);
+}
+
+__device__ inline u32 shared_address(const void* place) {
+    return u32(__cvta_generic_to_shared(place));
+}
+
+// Starts to fill SIZE aligned bytes of shared memory: the first `valid` from src, the rest with 0.
+// Behind an `if` in place of `wanted`, the compiler would work out each address afresh.
+template <int SIZE>
+__device__ inline void copy_async(char* dst, const char* src, int valid, bool wanted) {
+#if __CUDA_ARCH__ >= 800
+#define COPY(cache)                                                                                \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0;"                                           \
+                 "@p cp.async." cache ".shared.global.L2::128B [%0], [%1], %2, %3; }"              \
+                 :                                                                                 \
+                 : "r"(shared_address(dst)), "l"(src), "n"(SIZE), "r"(valid), "r"(int(wanted)))
+    if constexpr (SIZE == 16)
+        COPY("cg");
+    else
+        COPY("ca");
+#else
+    if (!wanted) return;
+    struct alignas(SIZE) Chunk {
+        u32 words[SIZE / 4];
+    };
+    *reinterpret_cast<Chunk*>(dst) = valid == SIZE ? *reinterpret_cast<const Chunk*>(src) : Chunk{};
+    for (int at = 0; at < valid % SIZE; at += 2)
+        *reinterpret_cast<u16*>(dst + at) = *reinterpret_cast<const u16*>(src + at);
+#endif
+}
+
+// Closes a group of this thread's copies.
+__device__ inline void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all of this thread's groups but the last PENDING.
+template <int PENDING> __device__ inline void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
+#endif
+}
+
+// A warp reads four 8 x 8 blocks of 16-bit values. Lane i names row i % 8 of block i / 8.
+template <bool TRANSPOSED> __device__ inline void load_fragments(u32 (&x)[4], const void* row) {
+    if constexpr (TRANSPOSED)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                     : "r"(shared_address(row)));
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                     : "r"(shared_address(row)));
+}
+
+// A warp adds a 16 x 16 block of a times a 16 x 8 block of b to its sums.
+#define DEFINE_MMA(Type, name)                                                                     \
+    __device__ inline void mma(Type, float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {        \
+        asm("mma.sync.aligned.m16n8k16.row.col.f32." name "." name ".f32 "                         \
+            "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                      \
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                           \
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                       \
+    }
+DEFINE_MMA(float16, "f16")
+DEFINE_MMA(bfloat16, "bf16")

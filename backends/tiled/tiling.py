@@ -1,0 +1,140 @@
+"""A way to cut a product into tiles, and the launches of product.cu that follow from it."""
+
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from gemm_core.backends.cuda.launcher import Launcher, pieces
+from gemm_core.backends.cuda.nvrtc import THREADS, Kernel
+from gemm_core.backends.tiled.boxes import Box, box_for
+from gemm_core.runtime.executable import Executable, Scalar, Slot, Word, slot_of
+from gemm_core.runtime.steps import Multiply
+from gemm_core.spec import GemmSpec, Stored, stored
+from gemm_core.spec.dtypes import DTYPES, sum_dtype
+from gemm_core.spec.operands import OPERANDS
+from gemm_core.spec.regions import round_up
+
+SOURCE = Path(__file__).with_name("kernels") / "product.cu"
+# What a multiprocessor of any GPU that we target has at least.
+_REGISTERS, _MOST_THREADS, _MOST_BLOCKS = 2**16, 1024, 16
+
+
+class Tiling(NamedTuple):
+    """cores.cuh's `Tile` says what the fields mean. They are for the row layout."""
+
+    core: Literal["Fma", "Mma"]
+    matrices: int
+    m: int
+    n: int
+    k: int
+    part_m: int
+    part_n: int
+    slices: int = 1
+    threads: int = 128
+    stages: int = 1
+    # The most blocks that share one sum.
+    splits: int = 1
+
+    @property
+    def parts(self) -> int:
+        down, across = pieces(self.m, self.part_m), pieces(self.n, self.part_n)
+        return self.matrices * self.slices * down * across
+
+
+class Tiled:
+    """A row-major spec, cut by a tiling."""
+
+    def __init__(self, spec: GemmSpec, tiling: Tiling) -> None:
+        self.spec, self.tiling = spec, tiling
+        self.span = round_up(pieces(spec.k, tiling.splits), tiling.k)
+        self.splits, self.steps = pieces(spec.k, self.span), self.span // tiling.k
+        self.down, self.across = pieces(spec.m, tiling.m), pieces(spec.n, tiling.n)
+        self.blocks = pieces(spec.batch, tiling.matrices) * self.splits * self.down * self.across
+        self._loops = spec.k > tiling.k
+        self._stages = tiling.stages if self._loops else 1
+
+        a, b, out = stored(spec)
+        self._sum_dtype = sum_dtype(spec.out_dtype)
+        size = DTYPES[self._sum_dtype].size
+        sums = out._replace(dtype=self._sum_dtype, itemsize=size, ld=spec.n)
+        self._sums = sums = sums._replace(stride=int(spec.m) * spec.n)
+        self._split_stride = round_up(spec.batch * sums.stride, 16)
+        self.workspace_bytes = self.splits * self._split_stride * size * (self.splits > 1)
+
+        self.a, self.b = self._input(a, tiling.m), self._input(b, tiling.n)
+        shape = tiling.matrices * tiling.slices, tiling.m, tiling.n
+        if tiling.slices > 1:
+            alone = sums._replace(lines=tiling.m, width=tiling.n, ld=tiling.n, stride=16)
+            self.results = box_for(alone, 1, 16, shape, "Fma")
+        else:
+            target, alignment = (sums, 16) if self.splits > 1 else (out, spec.alignment)
+            self.results = box_for(target, spec.batch, alignment, shape, "out")
+        inputs = sum(box.nbytes * (self._stages + box.is_skewed) for box in (self.a, self.b))
+        self.shared_bytes = max(inputs, self.results.nbytes)
+
+    def _input(self, matrix: Stored, rows: int) -> Box:
+        spec, tiling = self.spec, self.tiling
+        shape = (rows, tiling.k) if matrix.width_name == "k" else (tiling.k, rows)
+        return box_for(matrix, spec.batch, spec.alignment, (tiling.matrices, *shape), tiling.core)
+
+    @property
+    def resident(self) -> int:
+        """The blocks that a multiprocessor's registers are to have room for."""
+        tiling = self.tiling
+        words = tiling.part_m * tiling.part_n * DTYPES[self._sum_dtype].size // 4
+        if tiling.core == "Mma":
+            registers = round_up(tiling.part_m, 16) * tiling.part_n // 32 * 5 // 4 + 44
+        else:
+            registers = words * pieces(tiling.parts, tiling.threads) + words + 40
+        most = min(_REGISTERS // registers, _MOST_THREADS) // tiling.threads
+        return max(min(most, _MOST_BLOCKS, 2**18 // self.shared_bytes), 1)
+
+    def _output(self) -> str:
+        spec = self.spec
+        activation = (spec.activation or "none").upper()
+        return f"Output<{spec.out_dtype}, {spec.accumulate:d}, {spec.bias:d}, {activation}>"
+
+    def kernels(self) -> list[Kernel]:
+        spec, tiling = self.spec, self.tiling
+        numbers = *tiling[1:9], self._stages, int(self._loops), self.resident
+        a = f"Input<{self.a}, {spec.trans_a == 'N':d}, {spec.trans_a == 'C':d}>"
+        b = f"Input<{self.b}, {spec.trans_b != 'N':d}, {spec.trans_b == 'C':d}>"
+        core = f"{tiling.core}<Tile<{', '.join(map(str, numbers))}>, {a}, {b}>"
+        output = self._output() if self.splits == 1 else f"Output<{self._sum_dtype}, 0, 0, NONE>"
+        instance = f"product<{core}, {self.results}, {output}>"
+        kernels = [Kernel(SOURCE, instance, False, tiling.threads, self.shared_bytes)]
+        if self.splits > 1:
+            kernels.append(Kernel(SOURCE, f"add_splits<{self._output()}, {self._team}>"))
+        return kernels
+
+    @property
+    def _team(self) -> int:
+        return 64 if self.splits > 64 else 8 if self.splits > 8 else 1
+
+    def executable(self, step: Multiply, launcher: Launcher) -> Executable:
+        """The step's own spec may be column-major."""
+        spec, mirrored = self.spec, step.spec.layout == "col"
+        slots = {
+            OPERANDS[name].mirror if mirrored else name: slot_of(region)
+            for name, region in step.operands.items()
+        }
+
+        def matrices(data: Slot, matrix: Stored) -> tuple[Word, ...]:
+            return data, matrix.stride if spec.batch > 1 else 0, matrix.ld
+
+        def output(where: tuple[Word, ...], *scalars: int | str) -> tuple[Word | Scalar, ...]:
+            return *where, slots.get("bias", 0), *(Scalar(each, "complex128") for each in scalars)
+
+        a, b, out = (matrices(slots[each.name], each) for each in stored(spec))
+        final = output(out, step.alpha, step.beta)
+        partial = output(matrices(Slot("workspace"), self._sums), 1, 0)
+        product, *rest = self.kernels()
+        sizes = spec.batch, spec.m, spec.n, spec.k
+        grid = self.down, self.across, self.splits, self.span, self._split_stride
+        fields = *a, *b, *(partial if rest else final), *sizes, *grid
+        launches = [launcher.launch(product, self.blocks, fields)]
+        for kernel in rest:
+            sizes = spec.batch, spec.m, int(spec.m), spec.n
+            fields = Slot("workspace"), *final, *sizes, self.splits, self._split_stride
+            blocks = pieces(spec.batch * self._sums.stride, THREADS // self._team)
+            launches.append(launcher.launch(kernel, blocks, fields))
+        return Executable(tuple(launches), workspaces=(self.workspace_bytes,) if rest else ())
