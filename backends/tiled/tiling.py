@@ -16,12 +16,14 @@ from gemm_core.spec.regions import round_up
 SOURCE = Path(__file__).with_name("kernels") / "product.cu"
 # What a multiprocessor of any GPU that we target has at least.
 _REGISTERS, _MOST_THREADS, _MOST_BLOCKS = 2**16, 1024, 16
+WARP = 32
+Core = Literal["Fma", "Mma"]
 
 
 class Tiling(NamedTuple):
     """cores.cuh's `Tile` says what the fields mean. They are for the row layout."""
 
-    core: Literal["Fma", "Mma"]
+    core: Core
     matrices: int
     m: int
     n: int
@@ -38,6 +40,31 @@ class Tiling(NamedTuple):
     def parts(self) -> int:
         down, across = pieces(self.m, self.part_m), pieces(self.n, self.part_n)
         return self.matrices * self.slices * down * across
+
+    @property
+    def lanes(self) -> int:
+        """The threads that work on one part."""
+        return WARP if self.core == "Mma" else 1
+
+    @property
+    def rounds(self) -> int:
+        return pieces(self.parts * self.lanes, self.threads)
+
+    @property
+    def sums(self) -> int:
+        """Those that one thread holds."""
+        rows = round_up(self.part_m, 16) if self.core == "Mma" else self.part_m
+        return self.rounds * rows * self.part_n // self.lanes
+
+    def instructions(self, sum_size: int, loops: bool) -> float:
+        """Roughly those of one part, for one tile. A read of shared memory counts by its width."""
+        down, across, depth = self.part_m, self.part_n, self.k // self.slices
+        if self.core == "Mma":
+            down, across = pieces(down, 16), across / 8
+            multiplying = depth / 16 * (2 * down * across + 4 * down + 2 * across)
+        else:
+            multiplying = depth * (down * across + 2 * (down + across)) * sum_size / 4
+        return multiplying + (0 if loops else 3 * self.sums / self.rounds) + 20
 
 
 class Tiled:
@@ -80,11 +107,8 @@ class Tiled:
     def resident(self) -> int:
         """The blocks that a multiprocessor's registers are to have room for."""
         tiling = self.tiling
-        words = tiling.part_m * tiling.part_n * DTYPES[self._sum_dtype].size // 4
-        if tiling.core == "Mma":
-            registers = round_up(tiling.part_m, 16) * tiling.part_n // 32 * 5 // 4 + 44
-        else:
-            registers = words * pieces(tiling.parts, tiling.threads) + words + 40
+        words = tiling.sums * DTYPES[self._sum_dtype].size // 4
+        registers = words + 44 + words // (4 if tiling.core == "Mma" else tiling.rounds)
         most = min(_REGISTERS // registers, _MOST_THREADS) // tiling.threads
         return max(min(most, _MOST_BLOCKS, 2**18 // self.shared_bytes), 1)
 

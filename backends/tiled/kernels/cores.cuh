@@ -5,7 +5,8 @@
 #include "staging.cuh"
 
 // A block multiplies MATRICES tiles of M x N x K at a time. A thread or warp has PART_M x PART_N of
-// the sums, over one of SLICES shares of k. STAGES tiles along k are in flight, if there are several.
+// the sums, over one of SLICES shares of k. STAGES tiles along k are in flight, if there are
+// several.
 template <int MATRICES_, int M_, int N_, int K_, int PART_M_, int PART_N_, int SLICES_, int BLOCK_,
           int STAGES_, bool LOOPS_, int RESIDENT_>
 struct Tile {
@@ -19,20 +20,27 @@ struct Tile {
     struct Part {
         int matrix, slice, down, across;
     };
-    static __device__ Part part(u32 number) {
-        u32 row = number / ACROSS, tile = row / DOWN;
-        return {int(MATRICES > 1 ? tile / SLICES : 0), int(tile % SLICES), int(row % DOWN),
-                int(number % ACROSS)};
+    // Calls job(round, part) for each of this thread's parts, which it shares with LANES - 1 more.
+    template <int LANES, class Job> static __device__ void for_each_part(Job job) {
+        constexpr int TEAMS = BLOCK / LANES;
+        UNROLLED(round, pieces(PARTS, TEAMS)) {
+            u32 number = round * TEAMS + threadIdx.x / LANES;
+            u32 row = number / ACROSS, tile = row / DOWN;
+            if ((round + 1) * TEAMS <= PARTS || number < PARTS)
+                job(round, Part{int(MATRICES > 1 ? tile / SLICES : 0), int(tile % SLICES),
+                                int(row % DOWN), int(number % ACROSS)});
+        }
     }
 };
 
 template <class T> __device__ inline void multiply_add(T& sum, T x, T y) { sum = fma(x, y, sum); }
-template <class T> __device__ inline void multiply_add(Complex<T>& sum, Complex<T> x, Complex<T> y) {
+template <class T>
+__device__ inline void multiply_add(Complex<T>& sum, Complex<T> x, Complex<T> y) {
     sum.re = fma(-x.im, y.im, fma(x.re, y.re, sum.re));
     sum.im = fma(x.im, y.re, fma(x.re, y.im, sum.im));
 }
 
-// The ordinary cores: any type, and tiles of any size. A thread may take several parts.
+// The ordinary cores: any type, and tiles of any size. A part is a thread's.
 template <class Shape, class InputA, class InputB> struct Fma {
     typedef Shape S;
     typedef InputA A;
@@ -40,7 +48,8 @@ template <class Shape, class InputA, class InputB> struct Fma {
     typedef typename Wide<typename A::T>::type Sum;
     static constexpr int ROUNDS = pieces(S::PARTS, S::BLOCK), DEPTH = S::K / S::SLICES;
     // A slice has this many adjacent values of k, so that they can be read as one vector.
-    static constexpr int ADJACENT = A::ALONG_K && B::ALONG_K && DEPTH * A::SIZE % 16 == 0 ? 16 / A::SIZE : 1;
+    static constexpr int ADJACENT =
+        A::ALONG_K && B::ALONG_K && DEPTH * A::SIZE % 16 == 0 ? 16 / A::SIZE : 1;
 
     Sum sums[ROUNDS][S::PART_M][S::PART_N] = {};
 
@@ -56,15 +65,9 @@ template <class Shape, class InputA, class InputB> struct Fma {
         Sum x = widen(*X::at(box, matrix, ROWS % PART ? min(row, ROWS - 1) : row, k));
         return X::CONJUGATED ? conjugate(x) : x;
     }
-    template <class Job> static __device__ void for_each_part(Job job) {
-        UNROLLED(round, ROUNDS) {
-            u32 number = round * S::BLOCK + threadIdx.x;
-            if ((round + 1) * S::BLOCK <= S::PARTS || number < S::PARTS) job(round, S::part(number));
-        }
-    }
 
     __device__ void multiply(const char* a, const char* b, int, int, int) {
-        for_each_part([&](int round, typename S::Part part) {
+        S::template for_each_part<1>([&](int round, typename S::Part part) {
 #pragma unroll 16
             for (int step = 0; step < DEPTH; ++step) {
                 int k = (step / ADJACENT * S::SLICES + part.slice) * ADJACENT + step % ADJACENT;
@@ -73,36 +76,38 @@ template <class Shape, class InputA, class InputB> struct Fma {
                     x[i] = read<A, S::M, S::PART_M>(a, part.matrix, row(part.down, i), k);
                 UNROLLED(j, S::PART_N)
                     y[j] = read<B, S::N, S::PART_N>(b, part.matrix, column(part.across, j), k);
-                UNROLLED(i, S::PART_M) UNROLLED(j, S::PART_N)
-                    multiply_add(sums[round][i][j], x[i], y[j]);
+                UNROLLED(i, S::PART_M)
+                    UNROLLED(j, S::PART_N) multiply_add(sums[round][i][j], x[i], y[j]);
             }
         });
     }
 
     // Calls take(slice, matrix, row, column, sum).
     template <class Take> __device__ void for_each_sum(Take take) const {
-        for_each_part([&](int round, typename S::Part part) {
-            UNROLLED(i, S::PART_M) UNROLLED(j, S::PART_N) {
-                int r = row(part.down, i), c = column(part.across, j);
-                if ((S::M % S::PART_M == 0 || r < S::M) && (S::N % S::PART_N == 0 || c < S::N))
-                    take(part.slice, part.matrix, r, c, sums[round][i][j]);
-            }
+        S::template for_each_part<1>([&](int round, typename S::Part part) {
+            UNROLLED(i, S::PART_M)
+                UNROLLED(j, S::PART_N) {
+                    int r = row(part.down, i), c = column(part.across, j);
+                    if ((S::M % S::PART_M == 0 || r < S::M) && (S::N % S::PART_N == 0 || c < S::N))
+                        take(part.slice, part.matrix, r, c, sums[round][i][j]);
+                }
         });
     }
 };
 
-// The tensor cores: 16-bit types, and tiles in multiples of 8. Each warp has one part.
+// The tensor cores: 16-bit types, and tiles in multiples of 8. A part is a warp's.
 template <class Shape, class InputA, class InputB> struct Mma {
     typedef Shape S;
     typedef InputA A;
     typedef InputB B;
     typedef float Sum;
     static constexpr int DOWN = pieces(S::PART_M, 16), ACROSS = S::PART_N / 8;
-    static_assert(S::PARTS * 32 <= S::BLOCK && S::K % (16 * S::SLICES) == 0);
+    static_assert(S::K % (16 * S::SLICES) == 0);
 
-    Sum sums[DOWN][ACROSS][4] = {};
+    Sum sums[pieces(S::PARTS, S::BLOCK / 32)][DOWN][ACROSS][4] = {};
 
-    // A lane's part in reading 8 x 8 blocks. Past ROWS the last block repeats, for sums that are dropped.
+    // A lane's part in reading 8 x 8 blocks. Past ROWS the last block repeats, for sums that are
+    // dropped.
     template <class X, int ROWS>
     static __device__ const typename X::T* block(const char* box, int matrix, int row, int k) {
         int line = threadIdx.x % 8;
@@ -112,43 +117,48 @@ template <class Shape, class InputA, class InputB> struct Mma {
 
     // Only `rows` x `columns` x `depth` of the tile lie inside the operands.
     __device__ void multiply(const char* a, const char* b, int rows, int columns, int depth) {
-        typename S::Part part = S::part(threadIdx.x / 32);
-        int row = part.down * S::PART_M, column = part.across * S::PART_N, k = part.slice * 16;
-        if (!has_part() || row >= rows || column >= columns) return;
-        constexpr int M = S::M % S::PART_M || S::PART_M % 16 ? S::M : 0;
-        constexpr int N = S::N % S::PART_N || S::PART_N % 16 ? S::N : 0;
-        int second = threadIdx.x & 8, lower = (threadIdx.x & 16) / 2;
-        const typename A::T *from_a[DOWN], *from_b[pieces(ACROSS, 2)];
-        UNROLLED(i, DOWN) from_a[i] = block<A, M>(a, part.matrix, row + second + 16 * i, k + lower);
-        UNROLLED(j, pieces(ACROSS, 2))
-            from_b[j] = block<B, N>(b, part.matrix, column + lower + 16 * j, k + second);
-        UNROLLED(step, S::K / S::SLICES / 16) {
-            if (S::SLICES == 1 && step * 16 >= depth) break;
-            u32 x[DOWN][4], y[4];
+        S::template for_each_part<32>([&](int round, typename S::Part part) {
+            int row = part.down * S::PART_M, column = part.across * S::PART_N, k = part.slice * 16;
+            if (row >= rows || column >= columns) return;
+            constexpr int M = S::M % S::PART_M || S::PART_M % 16 ? S::M : 0;
+            constexpr int N = S::N % S::PART_N || S::PART_N % 16 ? S::N : 0;
+            int second = threadIdx.x & 8, lower = (threadIdx.x & 16) / 2;
+            const typename A::T *from_a[DOWN], *from_b[pieces(ACROSS, 2)];
             UNROLLED(i, DOWN)
-                load_fragments<!A::ALONG_K>(x[i], from_a[i] + A::offset(0, step * S::SLICES * 16));
-            UNROLLED(j, ACROSS) {
-                if (j % 2 == 0)
-                    load_fragments<!B::ALONG_K>(y, from_b[j / 2] + B::offset(0, step * S::SLICES * 16));
-                UNROLLED(i, DOWN) mma(typename A::T{}, sums[i][j], x[i], y[j % 2 * 2], y[j % 2 * 2 + 1]);
+                from_a[i] = block<A, M>(a, part.matrix, row + second + 16 * i, k + lower);
+            UNROLLED(j, pieces(ACROSS, 2))
+                from_b[j] = block<B, N>(b, part.matrix, column + lower + 16 * j, k + second);
+            UNROLLED(step, S::K / S::SLICES / 16) {
+                if (S::SLICES == 1 && step * 16 >= depth) break;
+                u32 x[DOWN][4], y[4];
+                UNROLLED(i, DOWN)
+                    load_fragments<!A::ALONG_K>(x[i],
+                                                from_a[i] + A::offset(0, step * S::SLICES * 16));
+                UNROLLED(j, ACROSS) {
+                    if (j % 2 == 0)
+                        load_fragments<!B::ALONG_K>(y, from_b[j / 2] +
+                                                           B::offset(0, step * S::SLICES * 16));
+                    UNROLLED(i, DOWN)
+                        mma(typename A::T{}, sums[round][i][j], x[i], y[j % 2 * 2],
+                            y[j % 2 * 2 + 1]);
+                }
             }
-        }
-    }
-
-    static __device__ bool has_part() {
-        return S::PARTS * 32 == S::BLOCK || threadIdx.x < S::PARTS * 32;
+        });
     }
 
     template <class Take> __device__ void for_each_sum(Take take) const {
-        typename S::Part part = S::part(threadIdx.x / 32);
         int lane = threadIdx.x % 32;
-        if (!has_part()) return;
-        UNROLLED(i, S::PART_M / 8) UNROLLED(j, ACROSS) {
-            int row = part.down * S::PART_M + 8 * i, column = part.across * S::PART_N + 8 * j;
-            if ((S::M % S::PART_M == 0 || row < S::M) && (S::N % S::PART_N == 0 || column < S::N))
-                UNROLLED(e, 2)
-                    take(part.slice, part.matrix, row + lane / 4, column + lane % 4 * 2 + e,
-                         sums[i / 2][j][i % 2 * 2 + e]);
-        }
+        S::template for_each_part<32>([&](int round, typename S::Part part) {
+            UNROLLED(i, S::PART_M / 8)
+                UNROLLED(j, ACROSS) {
+                    int row = part.down * S::PART_M + 8 * i,
+                        column = part.across * S::PART_N + 8 * j;
+                    if ((S::M % S::PART_M == 0 || row < S::M) &&
+                        (S::N % S::PART_N == 0 || column < S::N))
+                        UNROLLED(e, 2)
+                            take(part.slice, part.matrix, row + lane / 4, column + lane % 4 * 2 + e,
+                                 sums[round][i / 2][j][i % 2 * 2 + e]);
+                }
+        });
     }
 };

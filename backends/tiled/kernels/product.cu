@@ -1,8 +1,8 @@
 // out = activation(alpha * a @ b + beta * out + bias), for products that memory holds back.
 //
-// A block reads its tiles of a and b into shared memory, multiplies them there, and sends the result
-// out through shared memory too. So global memory sees only whole vectors, side by side. Every sum
-// is added in a fixed order.
+// A block reads its tiles of a and b into shared memory, multiplies them there, and sends the
+// result out through shared memory too. So global memory sees only whole vectors, side by side.
+// Every sum is added in a fixed order.
 
 #include "cores.cuh"
 
@@ -65,7 +65,8 @@ template <class X> struct Strip {
     __device__ Strip(const Matrices<const typename X::T>& all, i64 matrix, int matrices, i64 row,
                      int rows, i64 k) {
         i64 skipped = X::ALONG_K ? row * all.ld + k : k * all.ld + row;
-        first = {all.data + matrix * all.stride + skipped, all.stride, all.ld, matrices, rows, rows};
+        first = {
+            all.data + matrix * all.stride + skipped, all.stride, all.ld, matrices, rows, rows};
     }
     __device__ Window<const typename X::T> window(i64 k, int depth) const {
         Window<const typename X::T> window = first;

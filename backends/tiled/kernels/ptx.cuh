@@ -65,7 +65,7 @@ template <bool TRANSPOSED> __device__ inline void load_fragments(u32 (&x)[4], co
 
 // A warp adds a 16 x 16 block of a times a 16 x 8 block of b to its sums.
 #define DEFINE_MMA(Type, name)                                                                     \
-    __device__ inline void mma(Type, float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {        \
+    __device__ inline void mma(Type, float (&sums)[4], const u32(&a)[4], u32 b0, u32 b1) {         \
         asm("mma.sync.aligned.m16n8k16.row.col.f32." name "." name ".f32 "                         \
             "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                      \
             : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                           \

@@ -67,18 +67,19 @@ struct Box {
         int piece = threadIdx.x % ACROSS, line = threadIdx.x / ACROSS % DOWN;
         int matrix = DEEP > 1 ? threadIdx.x / (ACROSS * DOWN) : 0;
         Run first = run(window, matrix, line);
-        UNROLLED(g, pieces(GROUPS, DEEP)) UNROLLED(i, pieces(RUNS_EACH, DOWN)) {
-            if (!is_within<DEEP, GROUPS>(matrix, g * DEEP) ||
-                !is_within<DOWN, RUNS_EACH>(line, i * DOWN))
-                continue;
-            Run each = first;
-            each.global += (g * DEEP * window.stride + i * DOWN * window.ld) * SIZE;
-            each.shared += index(g * DEEP, i * DOWN, 0) * SIZE;
-            each.exists = (GROUPS == 1 || matrix < window.matrices - g * DEEP) &&
-                          (RUNS_EACH == 1 || line < window.lines - i * DOWN);
-            UNROLLED(j, pieces(PIECES, ACROSS))
-                if (is_within<ACROSS, PIECES>(piece, j * ACROSS)) job(each, piece + j * ACROSS);
-        }
+        UNROLLED(g, pieces(GROUPS, DEEP))
+            UNROLLED(i, pieces(RUNS_EACH, DOWN)) {
+                if (!is_within<DEEP, GROUPS>(matrix, g * DEEP) ||
+                    !is_within<DOWN, RUNS_EACH>(line, i * DOWN))
+                    continue;
+                Run each = first;
+                each.global += (g * DEEP * window.stride + i * DOWN * window.ld) * SIZE;
+                each.shared += index(g * DEEP, i * DOWN, 0) * SIZE;
+                each.exists = (GROUPS == 1 || matrix < window.matrices - g * DEEP) &&
+                              (RUNS_EACH == 1 || line < window.lines - i * DOWN);
+                UNROLLED(j, pieces(PIECES, ACROSS))
+                    if (is_within<ACROSS, PIECES>(piece, j * ACROSS)) job(each, piece + j * ACROSS);
+            }
     }
 
     // Starts to read the window. Zeros follow each run, and with FILLS stand for the missing runs.
@@ -95,29 +96,32 @@ struct Box {
 
     // Copies what `fetch` has read to another box, with each run at its start.
     template <int BLOCK>
-    static __device__ void straighten(char* box, const char* fetched, const Window<const T>& window) {
+    static __device__ void straighten(char* box, const char* fetched,
+                                      const Window<const T>& window) {
         // Neighbouring threads take different runs or odd distances, and so different banks.
         constexpr int EVEN = pieces(VECTORS, BLOCK > RUNS ? BLOCK / RUNS : 1);
         constexpr int SPAN = RUNS < 8 ? EVEN | 1 : EVEN, JOBS = RUNS * pieces(VECTORS, SPAN);
-        UNROLLED(round, pieces(JOBS, BLOCK)) if (is_within<BLOCK, JOBS>(threadIdx.x, round * BLOCK)) {
-            u32 job = round * BLOCK + threadIdx.x, first = SPAN < VECTORS ? job / RUNS * SPAN : 0;
-            Run from = run(window, job % RUNS / RUNS_EACH, job % RUNS_EACH);
-            const uint4* src = reinterpret_cast<const uint4*>(fetched + from.shared) + first;
-            uint4* dst = reinterpret_cast<uint4*>(box + from.shared) + first;
-            uint4 low = src[0];
-            UNROLLED(i, SPAN) if (VECTORS % SPAN == 0 || first + i < VECTORS) {
-                uint4 high = src[i + 1];
-                dst[i] = shifted(low, high, from.skew()), low = high;
+        UNROLLED(round, pieces(JOBS, BLOCK))
+            if (is_within<BLOCK, JOBS>(threadIdx.x, round * BLOCK)) {
+                u32 job = round * BLOCK + threadIdx.x,
+                    first = SPAN < VECTORS ? job / RUNS * SPAN : 0;
+                Run from = run(window, job % RUNS / RUNS_EACH, job % RUNS_EACH);
+                const uint4* src = reinterpret_cast<const uint4*>(fetched + from.shared) + first;
+                uint4* dst = reinterpret_cast<uint4*>(box + from.shared) + first;
+                uint4 low = src[0];
+                UNROLLED(i, SPAN)
+                    if (VECTORS % SPAN == 0 || first + i < VECTORS) {
+                        uint4 high = src[i + 1];
+                        dst[i] = shifted(low, high, from.skew()), low = high;
+                    }
             }
-        }
     }
 
     // Where a result waits for `write`: as far from a multiple of 16 bytes as in global memory.
-    static __device__ T* place(char* box, const Window<T>& window, int matrix, int line, int column) {
+    static __device__ T* place(char* box, const Window<T>& window, int matrix, int line,
+                               int column) {
         Run to = run(window, RUN == TILE ? 0 : matrix, RUN == LINE ? line : 0);
-        int before = RUN == LINE     ? 0
-                     : RUN == MATRIX ? line * window.width
-                                     : index(matrix, line, 0);
+        int before = RUN == LINE ? 0 : RUN == MATRIX ? line * window.width : index(matrix, line, 0);
         return reinterpret_cast<T*>(box + to.shared + to.skew()) + before + column;
     }
     // Whether `place` has room for the columns that lie outside the window.
@@ -164,7 +168,8 @@ template <class Layout, bool IS_ALONG_K, bool IS_CONJUGATED> struct Input : Layo
     static __device__ const T* at(const char* box, int matrix, int row, int k) {
         return reinterpret_cast<const T*>(box) + Layout::index(matrix, 0, 0) + offset(row, k);
     }
-    // Past the end of k there must be zeros. What lies in other rows reaches only sums that are dropped.
+    // Past the end of k there must be zeros. What lies in other rows reaches only sums that are
+    // dropped.
     template <int BLOCK> static __device__ void fetch(char* box, const Window<const T>& window) {
         Layout::template fetch<BLOCK, !ALONG_K>(box, window);
     }

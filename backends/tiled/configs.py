@@ -1,0 +1,95 @@
+"""A configuration is a block's budget. Here it becomes a tiling for one spec."""
+
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from gemm_core.backends.cuda.launcher import pieces
+from gemm_core.backends.tiled.tiling import WARP, Core, Tiling
+from gemm_core.spec import GemmSpec
+from gemm_core.spec.dtypes import DTYPES, sum_dtype
+from gemm_core.spec.regions import round_up
+
+# The bytes of sums that a thread may hold.
+_SUMS = {"Fma": 128, "Mma": 256}
+
+
+class Config(NamedTuple):
+    core: Core
+    threads: int
+    # Shared memory for the inputs of all stages, or for the results, before any padding.
+    kilobytes: int
+    # The tile's largest extent along the shorter of m and n, and along the longer if k is cut.
+    short: int = 64
+    long: int = 32
+    stages: int = 2
+    # k is split until each multiprocessor has this many blocks.
+    waves: int = 4
+    part: int = 8
+
+
+def _coarse(count: int) -> int:
+    """Rounded down to 1, 2, 3, 4, 6, 8, 12 and so on, so that tiles are whole vectors and warps."""
+    shift = max(count.bit_length() - 2, 0)
+    return max(count >> shift << shift, 1)
+
+
+def _side(extent: int, most: int, unit: int) -> int:
+    """Equal tiles of at most `most`. A long extent, such as a count of points, does not shape them."""
+    if extent <= most:
+        return round_up(extent, unit)
+    if extent > 8 * most:
+        return round_up(most, unit)
+    return round_up(pieces(extent, pieces(extent, most)), max(unit, 8 if most >= 8 else 1))
+
+
+def tiling_for(spec: GemmSpec, config: Config, multiprocessors: int) -> Tiling:
+    """For a row-major spec."""
+    size, sum_size = DTYPES[spec.dtype].size, DTYPES[sum_dtype(spec.out_dtype)].size
+    unit, depth_unit = (8, 16) if config.core == "Mma" else (1, 1)
+    inputs = config.kilobytes * 1024 // size
+    results = min(
+        config.kilobytes * 1024 // DTYPES[spec.out_dtype].size,
+        config.threads * _SUMS[config.core] // sum_size,
+    )
+    shorter, longer = sorted((spec.m, spec.n))
+    short = _side(shorter, config.short, unit)
+    long = _side(longer, _coarse(min(config.long, results // short)), unit)
+    matrices, depth = 1, round_up(spec.k, depth_unit)
+    if (short + long) * depth <= inputs:
+        long = _side(longer, _coarse(min(inputs // depth - short, results // short)), unit)
+        if short >= shorter and long >= longer and spec.batch > 1:
+            matrices = _coarse(min(inputs // ((short + long) * depth), results // (short * long)))
+    else:
+        room = inputs // ((short + long) * config.stages)
+        depth = max(1 << room.bit_length() >> 1, depth_unit, 16 // size)
+    m, n = (short, long) if spec.m <= spec.n else (long, short)
+    tiles = pieces(spec.batch, matrices) * pieces(spec.m, m) * pieces(spec.n, n)
+    splits = min(config.waves * multiprocessors // tiles, spec.k // (depth * config.stages))
+    tile = Tiling(config.core, matrices, m, n, depth, 1, 1, 1, config.threads, config.stages)
+    return _with_parts(tile, sum_size, spec.k > depth, config.part)._replace(splits=max(splits, 1))
+
+
+@lru_cache(maxsize=1024)
+def _with_parts(tile: Tiling, sum_size: int, loops: bool, most) -> Tiling:
+    """Shares the tile among the threads or warps, in the way that takes the fewest instructions."""
+
+    def shared_out(part_m: int, part_n: int) -> Tiling:
+        tiling = tile._replace(part_m=part_m, part_n=part_n)
+        # Those that would be idle take slices of k.
+        spare = tiling.threads // (tiling.parts * tiling.lanes) if loops else 1
+        steps = tile.k // (16 if tile.core == "Mma" else 1)
+        return tiling._replace(slices=min(max(1 << spare.bit_length() >> 1, 1), steps))
+
+    def cost(tiling: Tiling) -> tuple[bool, float]:
+        warps = pieces(tiling.parts * tiling.lanes, WARP) + tiling.rounds * tiling.threads // WARP
+        return tiling.sums * sum_size > 1.5 * _SUMS[tile.core], warps * tiling.instructions(sum_size, loops)
+
+    if tile.core == "Mma":
+        downs = {min(round_up(pieces(tile.m, count), 16), tile.m) for count in (1, 2, 4, 8, 16)}
+        acrosses = {round_up(pieces(tile.n, count), 8) for count in (1, 2, 4, 8, 16)}
+    else:
+        downs, acrosses = (
+            {pieces(side, pieces(side, each)) for each in (1, 2, 4, 8) if each <= most} for side in (tile.m, tile.n)
+        )
+    return min((shared_out(*part) for part in product(sorted(downs), sorted(acrosses))), key=cost)
