@@ -52,9 +52,10 @@ def _between(rng: Random, least: float, most: float) -> int:
 
 
 def _grown(rng: Random, shape: Shape, axis: str) -> Shape:
-    """To between 64 and 512 MB, which is about the range of the listed shapes."""
+    """To a size in the range of its group's listed shapes."""
+    sizes = [each.nbytes for each in listed() if each.group == shape.group]
     each = shape._replace(**{axis: 2}).nbytes - shape._replace(**{axis: 1}).nbytes
-    return shape._replace(**{axis: _between(rng, 2**26, 2**29) // each})
+    return shape._replace(**{axis: _between(rng, min(sizes), max(sizes)) // each})
 
 
 def tiny(rng: Random) -> Shape:

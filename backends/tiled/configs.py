@@ -11,7 +11,7 @@ from gemm_core.spec.dtypes import DTYPES, sum_dtype
 from gemm_core.spec.regions import round_up
 
 # The bytes of sums that a thread may hold.
-_SUMS = {"Fma": 128, "Mma": 256}
+_SUMS = {"Fma": 128, "Mma": 256, "Direct": 256}
 
 
 class Config(NamedTuple):
@@ -25,7 +25,6 @@ class Config(NamedTuple):
     stages: int = 2
     # k is split until each multiprocessor has this many blocks.
     waves: int = 4
-    part: int = 8
 
 
 def _coarse(count: int) -> int:
@@ -46,7 +45,7 @@ def _side(extent: int, most: int, unit: int) -> int:
 def tiling_for(spec: GemmSpec, config: Config, multiprocessors: int) -> Tiling:
     """For a row-major spec."""
     size, sum_size = DTYPES[spec.dtype].size, DTYPES[sum_dtype(spec.out_dtype)].size
-    unit, depth_unit = (8, 16) if config.core == "Mma" else (1, 1)
+    unit, depth_unit = (1, 1) if config.core == "Fma" else (8, 16)
     inputs = config.kilobytes * 1024 // size
     results = min(
         config.kilobytes * 1024 // DTYPES[spec.out_dtype].size,
@@ -56,7 +55,10 @@ def tiling_for(spec: GemmSpec, config: Config, multiprocessors: int) -> Tiling:
     short = _side(shorter, config.short, unit)
     long = _side(longer, _coarse(min(config.long, results // short)), unit)
     matrices, depth = 1, round_up(spec.k, depth_unit)
-    if (short + long) * depth <= inputs:
+    if config.core == "Direct":
+        room = min(inputs // (short + long), 2 * spec.k - 1)
+        depth = max(1 << room.bit_length() >> 1, config.threads)
+    elif (short + long) * depth <= inputs:
         long = _side(longer, _coarse(min(inputs // depth - short, results // short)), unit)
         if short >= shorter and long >= longer and spec.batch > 1:
             matrices = _coarse(min(inputs // ((short + long) * depth), results // (short * long)))
@@ -67,12 +69,15 @@ def tiling_for(spec: GemmSpec, config: Config, multiprocessors: int) -> Tiling:
     tiles = pieces(spec.batch, matrices) * pieces(spec.m, m) * pieces(spec.n, n)
     splits = min(config.waves * multiprocessors // tiles, spec.k // (depth * config.stages))
     tile = Tiling(config.core, matrices, m, n, depth, 1, 1, 1, config.threads, config.stages)
-    return _with_parts(tile, sum_size, spec.k > depth, config.part)._replace(splits=max(splits, 1))
+    return _with_parts(tile, sum_size, spec.k > depth)._replace(splits=max(splits, 1))
 
 
 @lru_cache(maxsize=1024)
-def _with_parts(tile: Tiling, sum_size: int, loops: bool, most) -> Tiling:
+def _with_parts(tile: Tiling, sum_size: int, loops: bool) -> Tiling:
     """Shares the tile among the threads or warps, in the way that takes the fewest instructions."""
+
+    if tile.core == "Direct":
+        return tile._replace(part_m=tile.m, part_n=tile.n, slices=tile.threads // WARP)
 
     def shared_out(part_m: int, part_n: int) -> Tiling:
         tiling = tile._replace(part_m=part_m, part_n=part_n)
@@ -90,6 +95,6 @@ def _with_parts(tile: Tiling, sum_size: int, loops: bool, most) -> Tiling:
         acrosses = {round_up(pieces(tile.n, count), 8) for count in (1, 2, 4, 8, 16)}
     else:
         downs, acrosses = (
-            {pieces(side, pieces(side, each)) for each in (1, 2, 4, 8) if each <= most} for side in (tile.m, tile.n)
+            {pieces(side, pieces(side, each)) for each in (1, 2, 4, 8)} for side in (tile.m, tile.n)
         )
     return min((shared_out(*part) for part in product(sorted(downs), sorted(acrosses))), key=cost)

@@ -17,7 +17,7 @@ SOURCE = Path(__file__).with_name("kernels") / "product.cu"
 # What a multiprocessor of any GPU that we target has at least.
 _REGISTERS, _MOST_THREADS, _MOST_BLOCKS = 2**16, 1024, 16
 WARP = 32
-Core = Literal["Fma", "Mma"]
+Core = Literal["Fma", "Mma", "Direct"]
 
 
 class Tiling(NamedTuple):
@@ -44,7 +44,7 @@ class Tiling(NamedTuple):
     @property
     def lanes(self) -> int:
         """The threads that work on one part."""
-        return WARP if self.core == "Mma" else 1
+        return 1 if self.core == "Fma" else WARP
 
     @property
     def rounds(self) -> int:
@@ -53,13 +53,13 @@ class Tiling(NamedTuple):
     @property
     def sums(self) -> int:
         """Those that one thread holds."""
-        rows = round_up(self.part_m, 16) if self.core == "Mma" else self.part_m
+        rows = self.part_m if self.core == "Fma" else round_up(self.part_m, 16)
         return self.rounds * rows * self.part_n // self.lanes
 
     def instructions(self, sum_size: int, loops: bool) -> float:
         """Roughly those of one part, for one tile. A read of shared memory counts by its width."""
         down, across, depth = self.part_m, self.part_n, self.k // self.slices
-        if self.core == "Mma":
+        if self.core != "Fma":
             down, across = pieces(down, 16), across / 8
             multiplying = depth / 16 * (2 * down * across + 4 * down + 2 * across)
         else:
@@ -96,7 +96,7 @@ class Tiled:
             target, alignment = (sums, 16) if self.splits > 1 else (out, spec.alignment)
             self.results = box_for(target, spec.batch, alignment, shape, "out")
         inputs = sum(box.nbytes * (self._stages + box.is_skewed) for box in (self.a, self.b))
-        self.shared_bytes = max(inputs, self.results.nbytes)
+        self.shared_bytes = max(inputs * (tiling.core != "Direct"), self.results.nbytes)
 
     def _input(self, matrix: Stored, rows: int) -> Box:
         spec, tiling = self.spec, self.tiling
@@ -108,7 +108,12 @@ class Tiled:
         """The blocks that a multiprocessor's registers are to have room for."""
         tiling = self.tiling
         words = tiling.sums * DTYPES[self._sum_dtype].size // 4
-        registers = words + 44 + words // (4 if tiling.core == "Mma" else tiling.rounds)
+        operands = {
+            "Fma": words // tiling.rounds,
+            "Mma": words // 4,
+            "Direct": (tiling.m + tiling.n) * tiling.k // (2 * tiling.threads),
+        }
+        registers = words + operands[tiling.core] + 44
         most = min(_REGISTERS // registers, _MOST_THREADS) // tiling.threads
         return max(min(most, _MOST_BLOCKS, 2**18 // self.shared_bytes), 1)
 
@@ -120,8 +125,8 @@ class Tiled:
     def kernels(self) -> list[Kernel]:
         spec, tiling = self.spec, self.tiling
         numbers = *tiling[1:9], self._stages, int(self._loops), self.resident
-        a = f"Input<{self.a}, {spec.trans_a == 'N':d}, {spec.trans_a == 'C':d}>"
-        b = f"Input<{self.b}, {spec.trans_b != 'N':d}, {spec.trans_b == 'C':d}>"
+        a = f"Input<{self.a}, {spec.trans_a == 'N':d}, {spec.trans_a == 'C':d}, {self.across == 1:d}>"
+        b = f"Input<{self.b}, {spec.trans_b != 'N':d}, {spec.trans_b == 'C':d}, {self.down == 1:d}>"
         core = f"{tiling.core}<Tile<{', '.join(map(str, numbers))}>, {a}, {b}>"
         output = self._output() if self.splits == 1 else f"Output<{self._sum_dtype}, 0, 0, NONE>"
         instance = f"product<{core}, {self.results}, {output}>"

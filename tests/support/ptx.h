@@ -15,7 +15,7 @@ static struct {
 } pending[MOST_THREADS];
 } // namespace host
 
-template <int SIZE> void copy_async(char* dst, const char* src, int valid, bool wanted) {
+template <int SIZE, bool> void copy_async(char* dst, const char* src, int valid, bool wanted) {
     auto& mine = host::pending[threadIdx.x];
     if (!wanted) return;
     assert(u64(dst) % SIZE == 0 && u64(src) % SIZE == 0 && mine.count < 1024);
@@ -34,6 +34,11 @@ template <int PENDING> void wait_for_copies() {
             memset(copy.dst, 0, copy.size), memcpy(copy.dst, copy.src, copy.valid);
     }
     mine.count = kept;
+}
+
+template <bool ONCE> uint4 read_vector(const void* src, bool wanted) {
+    assert(u64(src) % 16 == 0);
+    return wanted ? *static_cast<const uint4*>(src) : uint4{};
 }
 
 template <bool TRANSPOSED> void load_fragments(u32 (&x)[4], const void* row) {

@@ -85,6 +85,13 @@ __device__ inline void wait_for_earlier_kernels() {
 #endif
 }
 
+// Lets the next kernel be launched now. It still waits for this one's end before it touches memory.
+__device__ inline void admit_next_kernel() {
+#ifdef OVERLAPPED_LAUNCH
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Every `step`th element from `data` on.
 template <class T> struct Run {
     T* data;

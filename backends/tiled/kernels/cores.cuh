@@ -1,4 +1,4 @@
-// The two ways to multiply the tiles in shared memory. Each holds its thread's sums.
+// The ways to multiply a block's tiles. Each holds its thread's sums.
 #pragma once
 
 #include "arithmetic.cuh"
@@ -160,5 +160,44 @@ template <class Shape, class InputA, class InputB> struct Mma {
                                  sums[round][i / 2][j][i % 2 * 2 + e]);
                 }
         });
+    }
+};
+
+// The tensor cores again, fed straight from global memory, with no barrier on the way. Both inputs
+// must lie along k in whole vectors. Each warp has all of the tile, over its slice of k.
+template <class S, class A, class B> struct Direct : Mma<S, A, B> {
+    typedef Window<const typename A::T> Rows;
+    static constexpr int VECTORS = S::K / S::SLICES / 32;
+
+    // Four lanes share a row. Past the last row that one repeats, for sums that are dropped.
+    template <bool ONCE, int GROUPS>
+    static __device__ void read(uint4 (&x)[GROUPS][VECTORS], const Rows& rows, i64 k, i64 length) {
+        UNROLLED(i, GROUPS)
+            UNROLLED(v, VECTORS) {
+                int row = min(8 * i + int(threadIdx.x % 32 / 4), rows.lines - 1);
+                x[i][v] =
+                    read_vector<ONCE>(rows.data + row * rows.ld + k + 32 * v, k + 32 * v < length);
+            }
+    }
+
+    // A lane's 8 values of k are not those that `mma` expects, but they are the same for a and b.
+    __device__ void sum_along_k(const Rows& a, const Rows& b, i64 length) {
+        i64 first = threadIdx.x / 32 * VECTORS * 32 + threadIdx.x % 4 * 8;
+        uint4 x[S::M / 8][VECTORS], y[S::N / 8][VECTORS];
+#pragma unroll 1
+        for (i64 k = 0; k < length; k += S::K) {
+            read<B::READ_ONCE>(y, b, first + k, length);
+            read<A::READ_ONCE>(x, a, first + k, length);
+            UNROLLED(v, VECTORS)
+                UNROLLED(i, pieces(S::M, 16))
+                    UNROLLED(j, S::N / 8) {
+                        uint4 upper = x[2 * i][v], lower = x[smaller(2 * i + 1, S::M / 8 - 1)][v];
+                        float (&sums)[4] = this->sums[0][i][j];
+                        mma(typename A::T{}, sums, {upper.x, lower.x, upper.y, lower.y}, y[j][v].x,
+                            y[j][v].y);
+                        mma(typename A::T{}, sums, {upper.z, lower.z, upper.w, lower.w}, y[j][v].z,
+                            y[j][v].w);
+                    }
+        }
     }
 };

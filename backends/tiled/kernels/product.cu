@@ -112,6 +112,13 @@ __device__ inline void sum_along_k(Core& core, Strip<A> a, Strip<B> b, int rows,
     }
 }
 
+template <class S, class A, class B>
+__device__ inline void sum_along_k(Direct<S, A, B>& core, Strip<A> a, Strip<B> b, int, int,
+                                   i64 length) {
+    core.sum_along_k(a.first, b.first, length);
+    admit_next_kernel();
+}
+
 // `Results` is the box of the results, or that of each slice's sums if there are several slices.
 template <class Core, class Results, class Out>
 __global__ void __launch_bounds__(Core::S::BLOCK, Core::S::RESIDENT)
@@ -140,9 +147,9 @@ __global__ void __launch_bounds__(Core::S::BLOCK, Core::S::RESIDENT)
 
     Core core;
     wait_for_earlier_kernels();
-    sum_along_k(core, {p.a, matrix, out.matrices, row, out.lines, k},
-                {p.b, matrix, out.matrices, column, out.width, k}, out.lines, out.width,
-                min(p.k - k, p.span));
+    Strip<typename Core::A> a = {p.a, matrix, out.matrices, row, out.lines, k};
+    Strip<typename Core::B> b = {p.b, matrix, out.matrices, column, out.width, k};
+    sum_along_k(core, a, b, out.lines, out.width, min(p.k - k, p.span));
 
     char* box = shared_memory();
     if constexpr (S::SLICES == 1) {

@@ -1,4 +1,4 @@
-// The instructions that C++ has no words for. `mma` and `load_fragments` need compute capability 8.
+// The instructions that C++ has no words for. All but the copies need compute capability 8.
 #pragma once
 
 #include "common.cuh"
@@ -14,7 +14,7 @@ __device__ inline u32 shared_address(const void* place) {
 
 // Starts to fill SIZE aligned bytes of shared memory: the first `valid` from src, the rest with 0.
 // Behind an `if` in place of `wanted`, the compiler would work out each address afresh.
-template <int SIZE>
+template <int SIZE, bool THROUGH_L1>
 __device__ inline void copy_async(char* dst, const char* src, int valid, bool wanted) {
 #if __CUDA_ARCH__ >= 800
 #define COPY(cache)                                                                                \
@@ -22,7 +22,7 @@ __device__ inline void copy_async(char* dst, const char* src, int valid, bool wa
                  "@p cp.async." cache ".shared.global.L2::128B [%0], [%1], %2, %3; }"              \
                  :                                                                                 \
                  : "r"(shared_address(dst)), "l"(src), "n"(SIZE), "r"(valid), "r"(int(wanted)))
-    if constexpr (SIZE == 16)
+    if constexpr (SIZE == 16 && !THROUGH_L1)
         COPY("cg");
     else
         COPY("ca");
@@ -35,6 +35,21 @@ __device__ inline void copy_async(char* dst, const char* src, int valid, bool wa
     for (int at = 0; at < valid % SIZE; at += 2)
         *reinterpret_cast<u16*>(dst + at) = *reinterpret_cast<const u16*>(src + at);
 #endif
+}
+
+// 16 aligned bytes, or zeros. What is read only ONCE is kept out of L1.
+template <bool ONCE> __device__ inline uint4 read_vector(const void* src, bool wanted) {
+    uint4 x = {};
+#define READ(hints)                                                                                \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0;"                                           \
+                 "@p ld.global" hints ".v4.u32 {%0, %1, %2, %3}, [%4]; }"                          \
+                 : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)                                      \
+                 : "l"(src), "r"(int(wanted)))
+    if constexpr (ONCE)
+        READ(".L1::no_allocate.L2::256B");
+    else
+        READ("");
+    return x;
 }
 
 // Closes a group of this thread's copies.

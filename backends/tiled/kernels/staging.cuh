@@ -86,11 +86,13 @@ struct Box {
     template <int BLOCK, bool FILLS>
     static __device__ void fetch(char* box, const Window<const T>& window) {
         constexpr int CHUNK = SKEWED ? 16 : ALIGNMENT;
+        // Short or padded runs are up to a third faster through L1, and long ones a tenth slower.
+        constexpr bool THROUGH_L1 = RUN == LINE || RUN_BYTES < 1024;
         share_out<BLOCK, pieces(RUN_BYTES, CHUNK) + SKEWED>(window, [&](Run from, int chunk) {
             int first = chunk * CHUNK - (SKEWED ? from.skew() : 0);
             int valid = max(min(from.bytes - first, CHUNK), 0);
-            copy_async<CHUNK>(box + from.shared + chunk * CHUNK, from.global + first,
-                              FILLS && !from.exists ? 0 : valid, FILLS || from.exists);
+            copy_async<CHUNK, THROUGH_L1>(box + from.shared + chunk * CHUNK, from.global + first,
+                                          FILLS && !from.exists ? 0 : valid, FILLS || from.exists);
         });
     }
 
@@ -158,9 +160,11 @@ struct Box {
 };
 
 // An input's box. Its other axis is m for a, and n for b, and both are called rows here.
-template <class Layout, bool IS_ALONG_K, bool IS_CONJUGATED> struct Input : Layout {
+template <class Layout, bool IS_ALONG_K, bool IS_CONJUGATED, bool IS_READ_ONCE>
+struct Input : Layout {
     typedef typename Layout::T T;
-    static constexpr bool ALONG_K = IS_ALONG_K, CONJUGATED = IS_CONJUGATED;
+    static constexpr bool ALONG_K = IS_ALONG_K, CONJUGATED = IS_CONJUGATED,
+                          READ_ONCE = IS_READ_ONCE;
 
     static __device__ int offset(int row, int k) {
         return ALONG_K ? Layout::index(0, row, k) : Layout::index(0, k, row);
