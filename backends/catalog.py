@@ -4,6 +4,8 @@ from gemm_core.backend import BaseBackend
 from gemm_core.backends.cpu.backend import NumpyBackend
 from gemm_core.backends.cublas.classic import GemmEx, Legacy, SgemmEx
 from gemm_core.backends.cublas.lt import Lt
+from gemm_core.backends.cublas.syrk import Syrk
+from gemm_core.backends.tiled.backend import TiledBackend
 
 BACKENDS: tuple[BaseBackend, ...] = (
     Lt("lt", 80),
@@ -13,5 +15,10 @@ BACKENDS: tuple[BaseBackend, ...] = (
     SgemmEx("sgemm_ex_64", 40),
     Legacy("legacy", 30),
     Legacy("legacy_64", 20),
+    Syrk("syrk", 15),
+    TiledBackend("tiny", 14),
+    TiledBackend("small", 13),
+    TiledBackend("decode", 12),
+    TiledBackend("thin", 11),
     NumpyBackend("numpy", 0),
 )

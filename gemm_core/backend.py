@@ -60,6 +60,10 @@ class BaseBackend:
     # Whether it compiles a `Size` for m. Its objections must then be thresholds on m, and its
     # estimate must not fall as m grows, so that a range's two ends speak for all between them.
     takes_ranges = False
+    # Whether it is only a quicker way for some of the shapes that the library can run.
+    is_specialist = False
+    # Whether it computes one triangle alone, and so needs a and b to be one matrix.
+    needs_symmetry = False
 
     def __init__(self, name: str, priority: int) -> None:
         self.name, self.priority = name, priority

@@ -21,6 +21,7 @@ from gemm_core.runtime.steps import (
     Fill,
     KernelStep,
     MaxExponent,
+    Mirror,
     Split,
     activate,
     scalars_of,
@@ -98,6 +99,11 @@ def run(step: KernelStep, slots: Slots) -> None:
             ):
                 sums = read(step.src)[part] if step.src else None
                 finish(step, sums, part, slots, *scalars_of(step, slots))
+        case Mirror():
+            (matrix,) = read(step.dst)
+            for index, row in enumerate(matrix):
+                matrix[:index, index] = row[:index].conj() if step.conjugates else row[:index]
+                row[index] = row[index].real if step.conjugates else row[index]
         case MaxExponent():
             values = read(step.src)
             exponents = np.frexp(values)[1] - (read(step.minus)[:, None, :] if step.minus else 0)

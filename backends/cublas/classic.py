@@ -1,6 +1,6 @@
 """The backends that are one call of the classic API: GemmEx, SgemmEx, and Hgemm to Zgemm."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gemm_core.backends.cublas import limits
 from gemm_core.backends.cublas.backend import CublasBackend, lacks, type_objections
@@ -89,21 +89,26 @@ class ClassicBackend(CublasBackend):
             "Ctype": DTYPES[call.out_dtype].cuda_code,
             **operand_words(step), **self.extra_arguments(spec, env),
         }  # fmt: skip
-        library, handle = session.library, Slot("handle")
-        (workspace,) = for_each_m(spec, lambda each: [workspace_for(session, each)], 1)
-        # In this order: setting the stream drops the workspace.
-        launches = [library.launch("cublasSetStream_v2", handle, Slot("stream"))]
-        if "cublasSetWorkspace_v2" not in library.missing_symbols:
-            launches += [
-                library.launch("cublasSetWorkspace_v2", handle, Slot("workspace"), workspace)
-            ]
-        launches += [
-            library.launch("cublasSetMathMode", handle, _math_mode(spec, library.version)),
-            library.launch(
-                routine, handle, *[words[name] for name in GEMM_PARAMETERS[routine]], spec=spec
-            ),
-        ]
-        return Executable(tuple(launches), workspaces=(workspace,), needs_handle=True)
+        return classic_call(
+            session, spec, routine, map(words.__getitem__, GEMM_PARAMETERS[routine])
+        )
+
+
+def classic_call(
+    session: Session, spec: GemmSpec, routine: str, arguments: Iterable[Word]
+) -> Executable:
+    """Sets up the handle, and calls the routine with it."""
+    library, handle = session.library, Slot("handle")
+    (workspace,) = for_each_m(spec, lambda each: [workspace_for(session, each)], 1)
+    # In this order: setting the stream drops the workspace.
+    launches = [library.launch("cublasSetStream_v2", handle, Slot("stream"))]
+    if "cublasSetWorkspace_v2" not in library.missing_symbols:
+        launches += [library.launch("cublasSetWorkspace_v2", handle, Slot("workspace"), workspace)]
+    launches += [
+        library.launch("cublasSetMathMode", handle, _math_mode(spec, library.version)),
+        library.launch(routine, handle, *arguments, spec=spec),
+    ]
+    return Executable(tuple(launches), workspaces=(workspace,), needs_handle=True)
 
 
 def wants_tensor_op(spec: GemmSpec, version: Version) -> bool:
@@ -114,8 +119,10 @@ def wants_tensor_op(spec: GemmSpec, version: Version) -> bool:
 def _math_mode(spec: GemmSpec, version: Version) -> int:
     if version < (11,):
         return TENSOR_OP_MATH if wants_tensor_op(spec, version) else DEFAULT_MATH
-    # Without this flag, split-k sums may be kept in a 16-bit result's type.
-    return DEFAULT_MATH if spec.compute == "fp16" else DISALLOW_REDUCED_PRECISION_REDUCTION
+    # Without this flag, split-k sums may be kept in a 16-bit result's type. With it, some complex
+    # products take twice as long.
+    is_plain = spec.compute == "fp16" or DTYPES[spec.dtype].kind == "complex"
+    return DEFAULT_MATH if is_plain else DISALLOW_REDUCED_PRECISION_REDUCTION
 
 
 def workspace_for(session: Session, spec: GemmSpec) -> int:

@@ -23,6 +23,7 @@ OPERATIONS = {"N": 0, "T": 1, "C": 2}
 COMPUTE_TYPES = {"fp16": 64, "fp32": 68, "fp64": 70, "int32": 72, "tf32": 77}
 DEFAULT_MATH, TENSOR_OP_MATH, DISALLOW_REDUCED_PRECISION_REDUCTION = 0, 1, 16
 DEFAULT_ALGO, DEFAULT_TENSOR_OP_ALGO = -1, 99
+FILL_MODE_UPPER = 1
 
 # The GEMM routines, each as the names of its parameters after the handle.
 _HEAD = "transa transb m n k alpha"
@@ -53,6 +54,7 @@ ROUTINES = (
     "cublasSetWorkspace_v2",
     "cublasSetMathMode",
     *GEMM_PARAMETERS,
+    *(f"cublas{name}_v2" for name in ("Ssyrk", "Dsyrk", "Csyrk", "Zsyrk", "Cherk", "Zherk")),
     "cublasLtCreate",
     *(
         f"cublasLt{kind}{verb}"

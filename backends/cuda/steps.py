@@ -19,6 +19,7 @@ from gemm_core.runtime.steps import (
     Fill,
     KernelStep,
     MaxExponent,
+    Mirror,
     Split,
 )
 from gemm_core.spec.operands import VECTORS
@@ -30,6 +31,7 @@ _EPILOGUE_VECTORS = (*VECTORS, "a_exponents", "b_exponents")
 _ACTIVATIONS = {None: 0, "relu": 1, "gelu_tanh": 2}
 _PER_THREAD = 8  # As in common.cuh.
 _RUN = 32  # As in split.cu.
+_SIDE = 32  # As in mirror.cu.
 
 
 def launches_for(step: KernelStep, launcher: Launcher) -> list[Launch]:
@@ -40,6 +42,8 @@ def launches_for(step: KernelStep, launcher: Launcher) -> list[Launch]:
             return [_fill(step.dst, struct.pack("f", step.value))]
         case Epilogue():
             return [_epilogue(step, launcher)]
+        case Mirror():
+            return [_mirror(step, launcher)]
         case MaxExponent():
             return [_fill(step.dst, struct.pack("i", NO_EXPONENT)), _max_exponent(step, launcher)]
         case Balance():
@@ -89,6 +93,13 @@ def _epilogue(step: Epilogue, launcher: Launcher) -> Call:
     fields = (*_strided(regions), *tiling, _ACTIVATIONS[step.activation], 2 * SPLIT_EXPONENT)
     scalars = Scalar(step.alpha, "complex128"), Scalar(step.beta, "complex128")
     return launcher.launch(kernel, blocks, (*fields, *scalars))
+
+
+def _mirror(step: Mirror, launcher: Launcher) -> Call:
+    dst, side = step.dst, step.dst.shape[-1]
+    kernel = Kernel(KERNELS_FOLDER / "mirror.cu", f"mirror<{dst.dtype}, {step.conjugates:d}>")
+    across = pieces(side, _SIDE)
+    return launcher.launch(kernel, across**2, (slot_of(dst), side, dst.strides[-2], across))
 
 
 def _max_exponent(step: MaxExponent, launcher: Launcher) -> Call:

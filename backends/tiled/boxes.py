@@ -27,6 +27,10 @@ class Box(NamedTuple):
         return f"Box<{', '.join(map(str, self))}>"
 
     @property
+    def runs(self) -> int:
+        return {"LINE": self.matrices * self.lines, "MATRIX": self.matrices, "TILE": 1}[self.run]
+
+    @property
     def is_skewed(self) -> bool:
         """As an input: whether it needs a second box, to be shifted into."""
         return self.alignment < 4
@@ -71,4 +75,6 @@ def box_for(
     else:
         vectors = ((vectors | 1) * lines if run == "LINE" else vectors) | 1
         matrix_pitch, nbytes = vectors * per_vector * (matrices > 1), matrices * vectors * _VECTOR
-    return Box(matrix.dtype, matrices, lines, width, run, line_pitch, matrix_pitch, alignment, nbytes)
+    return Box(
+        matrix.dtype, matrices, lines, width, run, line_pitch, matrix_pitch, alignment, nbytes
+    )

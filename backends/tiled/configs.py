@@ -7,11 +7,13 @@ from typing import NamedTuple
 from gemm_core.backends.cuda.launcher import pieces
 from gemm_core.backends.tiled.tiling import WARP, Core, Tiling
 from gemm_core.spec import GemmSpec
-from gemm_core.spec.dtypes import DTYPES, sum_dtype
+from gemm_core.spec.dtypes import DTYPES, DType, sum_dtype
 from gemm_core.spec.regions import round_up
 
 # The bytes of sums that a thread may hold.
 _SUMS = {"Fma": 128, "Mma": 256, "Direct": 256}
+# Tensor cores round their sums towards zero, so the error grows in step with a sum's length.
+_LONGEST_SUM = 2**14
 
 
 class Config(NamedTuple):
@@ -44,12 +46,12 @@ def _side(extent: int, most: int, unit: int) -> int:
 
 def tiling_for(spec: GemmSpec, config: Config, multiprocessors: int) -> Tiling:
     """For a row-major spec."""
-    size, sum_size = DTYPES[spec.dtype].size, DTYPES[sum_dtype(spec.out_dtype)].size
+    size, sums = DTYPES[spec.dtype].size, DTYPES[sum_dtype(spec.out_dtype)]
     unit, depth_unit = (1, 1) if config.core == "Fma" else (8, 16)
     inputs = config.kilobytes * 1024 // size
     results = min(
         config.kilobytes * 1024 // DTYPES[spec.out_dtype].size,
-        config.threads * _SUMS[config.core] // sum_size,
+        config.threads * _SUMS[config.core] // sums.size,
     )
     shorter, longer = sorted((spec.m, spec.n))
     short = _side(shorter, config.short, unit)
@@ -58,22 +60,24 @@ def tiling_for(spec: GemmSpec, config: Config, multiprocessors: int) -> Tiling:
     if config.core == "Direct":
         room = min(inputs // (short + long), 2 * spec.k - 1)
         depth = max(1 << room.bit_length() >> 1, config.threads)
-    elif (short + long) * depth <= inputs:
+    # One step has no slices, so a few long sums would leave most threads idle.
+    elif (short + long) * depth <= inputs and depth <= 16 * max(short * long, 16):
         long = _side(longer, _coarse(min(inputs // depth - short, results // short)), unit)
         if short >= shorter and long >= longer and spec.batch > 1:
             matrices = _coarse(min(inputs // ((short + long) * depth), results // (short * long)))
     else:
-        room = inputs // ((short + long) * config.stages)
+        room = min(inputs // ((short + long) * config.stages), spec.k - 1)
         depth = max(1 << room.bit_length() >> 1, depth_unit, 16 // size)
     m, n = (short, long) if spec.m <= spec.n else (long, short)
     tiles = pieces(spec.batch, matrices) * pieces(spec.m, m) * pieces(spec.n, n)
     splits = min(config.waves * multiprocessors // tiles, spec.k // (depth * config.stages))
     tile = Tiling(config.core, matrices, m, n, depth, 1, 1, 1, config.threads, config.stages)
-    return _with_parts(tile, sum_size, spec.k > depth)._replace(splits=max(splits, 1))
+    tile = _with_parts(tile, sums, spec.k > depth)
+    return tile._replace(splits=max(splits, pieces(spec.k, _LONGEST_SUM * tile.slices)))
 
 
 @lru_cache(maxsize=1024)
-def _with_parts(tile: Tiling, sum_size: int, loops: bool) -> Tiling:
+def _with_parts(tile: Tiling, sums: DType, loops: bool) -> Tiling:
     """Shares the tile among the threads or warps, in the way that takes the fewest instructions."""
 
     if tile.core == "Direct":
@@ -88,7 +92,9 @@ def _with_parts(tile: Tiling, sum_size: int, loops: bool) -> Tiling:
 
     def cost(tiling: Tiling) -> tuple[bool, float]:
         warps = pieces(tiling.parts * tiling.lanes, WARP) + tiling.rounds * tiling.threads // WARP
-        return tiling.sums * sum_size > 1.5 * _SUMS[tile.core], warps * tiling.instructions(sum_size, loops)
+        storing = 0 if loops else 3 * tiling.sums / tiling.rounds
+        spills = tiling.sums * sums.size > 1.5 * _SUMS[tile.core]
+        return spills, warps * (tiling.multiplying(sums) + storing + 20)
 
     if tile.core == "Mma":
         downs = {min(round_up(pieces(tile.m, count), 16), tile.m) for count in (1, 2, 4, 8, 16)}

@@ -9,7 +9,7 @@ from gemm_core.backends.tiled.boxes import Box, box_for
 from gemm_core.runtime.executable import Executable, Scalar, Slot, Word, slot_of
 from gemm_core.runtime.steps import Multiply
 from gemm_core.spec import GemmSpec, Stored, stored
-from gemm_core.spec.dtypes import DTYPES, sum_dtype
+from gemm_core.spec.dtypes import DTYPES, DType, sum_dtype
 from gemm_core.spec.operands import OPERANDS
 from gemm_core.spec.regions import round_up
 
@@ -56,15 +56,16 @@ class Tiling(NamedTuple):
         rows = self.part_m if self.core == "Fma" else round_up(self.part_m, 16)
         return self.rounds * rows * self.part_n // self.lanes
 
-    def instructions(self, sum_size: int, loops: bool) -> float:
-        """Roughly those of one part, for one tile. A read of shared memory counts by its width."""
+    def multiplying(self, sums: DType) -> float:
+        """The instructions of one part for one tile, each weighted by the time that it takes."""
         down, across, depth = self.part_m, self.part_n, self.k // self.slices
-        if self.core != "Fma":
-            down, across = pieces(down, 16), across / 8
-            multiplying = depth / 16 * (2 * down * across + 4 * down + 2 * across)
-        else:
-            multiplying = depth * (down * across + 2 * (down + across)) * sum_size / 4
-        return multiplying + (0 if loops else 3 * self.sums / self.rounds) + 20
+        if self.core == "Fma":
+            products = down * across * (2 if sums.kind == "complex" else 1)
+            return depth * (products + 2 * (down + across)) * sums.size / 4
+        down, across = pieces(down, 16), across // 8
+        if self.core == "Direct":
+            return depth / 16 * 6 * down * across
+        return depth / 16 * (2 * down * across + 4 * down + 2 * across)
 
 
 class Tiled:
@@ -77,7 +78,7 @@ class Tiled:
         self.down, self.across = pieces(spec.m, tiling.m), pieces(spec.n, tiling.n)
         self.blocks = pieces(spec.batch, tiling.matrices) * self.splits * self.down * self.across
         self._loops = spec.k > tiling.k
-        self._stages = tiling.stages if self._loops else 1
+        self.stages = tiling.stages if self._loops else 1
 
         a, b, out = stored(spec)
         self._sum_dtype = sum_dtype(spec.out_dtype)
@@ -95,7 +96,7 @@ class Tiled:
         else:
             target, alignment = (sums, 16) if self.splits > 1 else (out, spec.alignment)
             self.results = box_for(target, spec.batch, alignment, shape, "out")
-        inputs = sum(box.nbytes * (self._stages + box.is_skewed) for box in (self.a, self.b))
+        inputs = sum(box.nbytes * (self.stages + box.is_skewed) for box in (self.a, self.b))
         self.shared_bytes = max(inputs * (tiling.core != "Direct"), self.results.nbytes)
 
     def _input(self, matrix: Stored, rows: int) -> Box:
@@ -124,7 +125,7 @@ class Tiled:
 
     def kernels(self) -> list[Kernel]:
         spec, tiling = self.spec, self.tiling
-        numbers = *tiling[1:9], self._stages, int(self._loops), self.resident
+        numbers = *tiling[1:9], self.stages, int(self._loops), self.resident
         a = f"Input<{self.a}, {spec.trans_a == 'N':d}, {spec.trans_a == 'C':d}, {self.across == 1:d}>"
         b = f"Input<{self.b}, {spec.trans_b != 'N':d}, {spec.trans_b == 'C':d}, {self.down == 1:d}>"
         core = f"{tiling.core}<Tile<{', '.join(map(str, numbers))}>, {a}, {b}>"

@@ -14,6 +14,7 @@ from gemm_core.dispatch.strides import Axis, blas_form, split_batch, strided_axi
 from gemm_core.errors import OperandError
 from gemm_core.planner.candidates import Request
 from gemm_core.planner.rules import undefined_product
+from gemm_core.planner.symmetry import may_be_symmetric
 from gemm_core.runtime.executable import Assign, Executable, Loop, Slot
 from gemm_core.runtime.steps import Copy, Fill, KernelStep
 from gemm_core.spec import GemmSpec, derive, describe_invalid, parse_op
@@ -53,7 +54,9 @@ class Lowering(NamedTuple):
 
     def request(self, signature: Signature) -> Request:
         env, options, limit = signature.env, signature.options, settings.scratch_limit
-        return Request(self.spec, env, options, limit, self.views, self.scratch_bytes)
+        is_in_place = signature.same_start and not (self.loops or self.copies())
+        symmetric = is_in_place and may_be_symmetric(self.spec)
+        return Request(self.spec, env, options, limit, self.views, self.scratch_bytes, symmetric)
 
     def around(self, before: Executable, body: Executable) -> Executable:
         """The whole call, given its compiled first steps and the executable of its spec."""

@@ -16,11 +16,11 @@ from gemm_core.errors import PrepareError
 from gemm_core.planner.decision import Decision, decide
 from gemm_core.planner.peel import Peeled
 from gemm_core.runtime.devices import Device
-from gemm_core.runtime.executable import Executable, Size
+from gemm_core.runtime.executable import Executable, Size, range_top, range_width
 from gemm_core.runtime.steps import Step
 from gemm_core.spec import GemmSpec, derive
 from gemm_core.spec.operands import OPERANDS
-from gemm_core.spec.regions import SCRATCH, Region, round_up
+from gemm_core.spec.regions import SCRATCH, Region
 from gemm_core.tuning.cache import has_tuned_relatives
 
 
@@ -32,7 +32,7 @@ class RangeKey(NamedTuple):
 
     @property
     def bottom(self) -> int:
-        return max(self.top - _width(self.top) + 1, 2)
+        return max(self.top - range_width(self.top) + 1, 2)
 
     def at(self, m: int) -> Signature:
         operands = tuple(
@@ -49,11 +49,6 @@ class RangeKey(NamedTuple):
 
 class _Unlike(Exception):
     pass
-
-
-def _width(m: int) -> int:
-    """There are four ranges from one power of two to the next."""
-    return max(1 << (m - 1).bit_length() >> 3, 8)
 
 
 def _is_one_matrix(region: Region) -> bool:
@@ -73,6 +68,7 @@ def key_of(signature: Signature) -> tuple[RangeKey | None, int]:
     if (
         signature.on_host
         or signature.direct
+        or signature.same_start
         or signature.options.tune
         or not (isinstance(params, MatmulParams) and params.trans_a is False)
         or len(regions["b"].shape) != 2
@@ -91,7 +87,7 @@ def key_of(signature: Signature) -> tuple[RangeKey | None, int]:
                 return None, 0
             region = region._replace(shape=(-1, region.shape[-1]), strides=region.strides[-2:])
         operands.append((region, alignment))
-    return RangeKey(signature._replace(operands=tuple(operands)), round_up(m, _width(m))), m
+    return RangeKey(signature._replace(operands=tuple(operands)), range_top(m)), m
 
 
 def compile_range(

@@ -49,6 +49,8 @@ class Signature(NamedTuple):
     params: MatmulParams | PlanParams
     options: Options
     env: Environment
+    # Whether a and b start at one address on a GPU and alpha is real, as in a symmetric product.
+    same_start: bool = False
     # Set once the scratch for a faster plan could not be had.
     direct: bool = False
 
@@ -72,6 +74,7 @@ def signature_of(
     operands = tuple(
         [(each.region, 16 if on_host else gcd(each.address, 16)) for each in call.operands.values()]
     )
-    return Signature(
-        operands, call.scaled, call.alpha == 0, call.beta == 0, on_host, params, options, env
-    )
+    a, b = call.operands["a"].address, call.operands["b"].address
+    same_start = a == b and not (on_host or call.alpha.imag) and isinstance(params, MatmulParams)
+    zeros = call.alpha == 0, call.beta == 0
+    return Signature(operands, call.scaled, *zeros, on_host, params, options, env, same_start)

@@ -9,7 +9,7 @@ from gemm_core import registry
 from gemm_core.backend import BaseBackend
 from gemm_core.environment import Environment
 from gemm_core.findings import Finding, error
-from gemm_core.planner.cost import Change, margin, schedule_seconds
+from gemm_core.planner.cost import Change, is_worth_a_kernel, margin, schedule_seconds
 from gemm_core.planner.options import Options
 from gemm_core.planner.panels import Direct, Panels
 from gemm_core.planner.passes import EPILOGUE_PASSES, PASSES, unfuse
@@ -17,6 +17,7 @@ from gemm_core.planner.peel import Peeled
 from gemm_core.planner.recipe import Effort, PassContext, Recipe, Schedule, plain_recipe
 from gemm_core.planner.rules import all_rules, run_rules, undefined_product
 from gemm_core.planner.split import split
+from gemm_core.planner.symmetry import Mirrored, may_be_symmetric
 from gemm_core.runtime.steps import Multiply
 from gemm_core.spec import GemmSpec, has_product
 from gemm_core.spec.alignment import misalignments
@@ -36,8 +37,17 @@ class Request(NamedTuple):
     views: tuple[Region, ...] = ()
     # The part of the scratch that the caller needs for itself.
     reserved: int = 0
+    # Whether a and b are one matrix and its transpose, and the result is symmetric or Hermitian.
+    symmetric: bool = False
     # The backends that have failed to prepare it.
     failed: frozenset[str] = frozenset()
+
+    def objections(self, backend: BaseBackend, spec: GemmSpec) -> Iterator[Finding]:
+        """To `spec`, which is its own or that of a part of it."""
+        yield from backend.objections(spec, self.env)
+        is_mirrored = self.symmetric and spec == self.spec and KERNELS not in self.failed
+        if backend.needs_symmetry and may_be_symmetric(spec) and not is_mirrored:
+            yield error("bad-argument", "it needs a and b to be one array on the GPU, and NVRTC")
 
 
 class Candidate(NamedTuple):
@@ -106,7 +116,7 @@ class Family:
             return [error("bad-argument", "it failed to prepare this GEMM")]
         if (key := (backend.name, spec)) not in self._objections:
             named = self.request.options.backend is not None
-            found = backend.objections(spec, self.request.env)
+            found = self.request.objections(backend, spec)
             self._objections[key] = [e for e in found if e.severity == "error" or not named]
         return self._objections[key]
 
@@ -212,9 +222,13 @@ def best_candidate(
     library = Family(request, registry.library_for(env), [])
     if library.rules == all_rules():
         library.checked[spec] = findings
-    families = [library]
+    families, specialists = [library], []
     for backend in sorted(backends, key=lambda backend: backend.name != tuned):
-        if backend.library or backend.estimate(spec, env) is None:
+        if backend.is_specialist:
+            (families if options.backend else specialists).append(
+                Family(request, backend, [backend])
+            )
+        elif backend.library or backend.estimate(spec, env) is None:
             library.backends.append(backend)
         else:
             families.append(Family(request, backend, [backend]))
@@ -224,8 +238,32 @@ def best_candidate(
         [each for each in viable if each.backend.name == tuned] or viable or candidates[:1]
     )
     default, gain = first if first.family is library else None, margin("backend", env)
-    if not (others and has_product(spec)):
+    if not (viable and has_product(spec)):
         return first
-    if default and not default.backend.library:  # A plug-in that gives no estimate.
+    if others and default and not default.backend.library:  # A plug-in that gives no estimate.
         return max(default, _cheapest(others, None, gain), key=lambda each: each.backend.priority)
-    return _cheapest([first, *others], default, gain)
+    winner = _cheapest([first, *others], default, gain)
+    if options.remedies and not options.backend and winner.backend.library:
+        winner = _against_specialists(winner, specialists, tuned, effort)
+    wants_mirror = winner.backend.needs_symmetry or (options.remedies and not options.backend)
+    if request.symmetric and wants_mirror and KERNELS not in request.failed:
+        return winner._replace(schedule=Mirrored(winner.schedule, spec))
+    return winner
+
+
+def _against_specialists(
+    default: Candidate, specialists: list[Family], tuned: str | None, effort: Effort
+) -> Candidate:
+    request, rivals = default.family.request, []
+    for family in specialists:
+        is_tuned = family.lead.name == tuned
+        # Tuning has timed all but those that need symmetry.
+        may_win = is_tuned or default.backend.name != tuned or family.lead.needs_symmetry
+        if may_win and not any(request.objections(family.lead, request.spec)):
+            if not (is_tuned or is_worth_a_kernel(default.seconds)):
+                continue
+            if (rival := family.best(effort)).is_viable:
+                if is_tuned:
+                    return rival
+                rivals.append(rival)
+    return _cheapest([default, *rivals], default, margin("specialist", request.env))

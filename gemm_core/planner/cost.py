@@ -10,21 +10,50 @@ from gemm_core.environment import Environment
 from gemm_core.machine.gpus import roofline
 from gemm_core.planner.recipe import Schedule
 from gemm_core.runtime.steps import Multiply, regions_in
-from gemm_core.spec import GemmSpec
-from gemm_core.spec.dtypes import DOUBLES, DTYPES
+from gemm_core.spec import GemmSpec, stored
+from gemm_core.spec.alignment import tensor_core_inputs
+from gemm_core.spec.dtypes import DOUBLES, DTYPES, FP8
 
-Change = Literal["remedy", "split", "backend"]
+Change = Literal["remedy", "split", "backend", "specialist"]
 # A longer schedule is taken to go on as it starts.
 _MOST_ESTIMATED = 512
 
 
 def slowdowns(env: Environment, inputs: str = "float32") -> tuple[float, float]:
     """This GPU's times for memory and for arithmetic, over those that the constants give."""
-    measured = table("costs")["measured"]
-    if env.cc == measured["cc"]:
-        return 1, 1
-    there, here = roofline(measured["gpu"], None), roofline(env.gpu, env.capability)
+    there = roofline(table("costs")["measured"]["gpu"], None)
+    here = roofline(env.gpu, env.capability)
     return there.bandwidth / here.bandwidth, there.rates[inputs] / here.rates[inputs]
+
+
+def rate_name(spec: GemmSpec) -> str:
+    """The column of the tables of rates that holds for the spec."""
+    inputs = tensor_core_inputs(spec)
+    others = {"bfloat16": "float16", "complex64": "float32", "complex128": "float64"}
+    return "int8" if inputs in FP8 else others.get(inputs, inputs)
+
+
+def bytes_moved(spec: GemmSpec) -> int:
+    """If each element is read or written once, and those of c are read too."""
+    a, b, out = (
+        (spec.batch if each.stride else 1) * each.lines * each.width * each.itemsize
+        for each in stored(spec)
+    )
+    return a + b + out * (1 + spec.accumulate)
+
+
+def memory_rate(env: Environment) -> float:
+    """The bytes that a copy reads and writes in a second."""
+    peak = roofline(env.gpu, env.capability).bandwidth * 1e12
+    return float(peak * table("costs")["limit"]["memory"])
+
+
+def limit_seconds(spec: GemmSpec, env: Environment) -> float:
+    """The roofline's time: an empty kernel's, and the longer of memory's and arithmetic's."""
+    limit, name = table("costs")["limit"], rate_name(spec)
+    rate = roofline(env.gpu, env.capability).rates[name] * limit["arithmetic"][name]
+    arithmetic = _teraflops(spec.batch * spec.m * spec.n * spec.k, spec.dtype) / rate
+    return float(limit["start"] / 1e6 + max(bytes_moved(spec) / memory_rate(env), arithmetic))
 
 
 def kernel_seconds(nbytes: float) -> float:
@@ -51,6 +80,10 @@ def margin(change: Change, env: Environment) -> float:
     """The speed-up that a change from the plain library call must promise."""
     margins, is_measured = table("costs")["margin"], env.cc == table("costs")["measured"]["cc"]
     return float(max(margins[change], 0 if is_measured else margins["unmeasured"]))
+
+
+def is_worth_a_kernel(seconds: float) -> bool:
+    return bool(seconds * 1e6 >= table("costs")["margin"]["shortest"])
 
 
 # Host arrays must gain this much on a GPU: the estimates are rough, and a GPU has other users.

@@ -44,9 +44,10 @@ class Decision(NamedTuple):
 
 
 def was_asked_for(finding: Finding, spec: GemmSpec) -> bool:
-    """Whether the finding only repeats the caller's own choice of a lower precision."""
+    """Whether the finding only repeats the caller's own choice: of a lower precision, or of cuBLAS
+    for a shape that the planner would have given to a kernel of ours."""
     chosen = {"fp16": "fp16-accumulation", "tf32": "reduced-precision"}.get(spec.compute)
-    return finding.code == chosen
+    return finding.code in (chosen, "slow-shape")
 
 
 def decide(request: Request, choice: Choice = Choice()) -> Decision:  # noqa: B008

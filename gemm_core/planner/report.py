@@ -25,7 +25,7 @@ def report_of(decision: Decision) -> Report:
         findings=decision.findings,
         unchecked=decision.unchecked,
         backends=tuple(
-            Verdict(name=backend.name, objections=tuple(backend.objections(spec, env)))
+            Verdict(name=backend.name, objections=tuple(decision.request.objections(backend, spec)))
             for backend in registry.backends()
         ),
         plan=summary if decision.schedule else None,

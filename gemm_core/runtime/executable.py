@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
 
 from gemm_core.spec import GemmSpec, derive
-from gemm_core.spec.regions import Region
+from gemm_core.spec.regions import Region, round_up
 
 # The bytes of host memory at the slot "locals", where a run may build cuBLASLt's descriptors.
 LOCALS_BYTES = 4096
@@ -55,6 +55,15 @@ class Size(int):
 
     __radd__, __rmul__ = __add__, __mul__
     __floordiv__ = __mod__ = __lshift__ = __rshift__ = __or__ = __ror__ = __and__ = _refuse
+
+
+def range_width(m: int) -> int:
+    """There are four ranges of m from one power of two to the next."""
+    return max(1 << (m - 1).bit_length() >> 3, 8)
+
+
+def range_top(m: int) -> int:
+    return round_up(m, range_width(m))
 
 
 class Owned(int):

@@ -56,6 +56,16 @@ class Epilogue(NamedTuple):
     beta: int | str = "beta"
 
 
+class Mirror(NamedTuple):
+    """Copies what lies below the diagonal of one row-major matrix to its place above it.
+
+    If it `conjugates`, the diagonal becomes real.
+    """
+
+    dst: Region
+    conjugates: bool
+
+
 # The exponent of a line with no finite, non-zero value: far below any real one.
 NO_EXPONENT = -4096
 # `Split` puts each line's largest value in [2^14, 2^15), the top of float16's range.
@@ -96,7 +106,7 @@ class Split(NamedTuple):
     low: Region
 
 
-KernelStep = Copy | CopyPair | Fill | Epilogue | MaxExponent | Balance | Split
+KernelStep = Copy | CopyPair | Fill | Epilogue | Mirror | MaxExponent | Balance | Split
 Step = Multiply | KernelStep
 
 

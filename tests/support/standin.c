@@ -163,6 +163,26 @@ static int scale_type(int compute, int input) {
 FAMILY(int, )
 FAMILY(i64, _64)
 
+/* The upper triangle alone: each of its columns is a product of its own. */
+#define SYRK(name, T, ALPHA, bytes, turned)                                                        \
+    int name(Handle* h, int uplo, int op, int n, int k, const void* alpha, char* A, int lda,       \
+             const void* beta, char* C, int ldc) {                                                 \
+        int status = uplo != 1 || (op && op != turned) ? INVALID_VALUE : 0;                        \
+        for (i64 j = 0; j < n && !status; ++j)                                                     \
+            status =                                                                               \
+                multiply(__func__, h, j + 1, 1, k, 1, (Matrix){A, T, op, lda, 0},                  \
+                         (Matrix){A + j * (op ? lda : 1) * bytes, T, op ? 0 : turned, lda, 0},     \
+                         (Matrix){C + j * ldc * bytes, T, 0, ldc, 0}, alpha, beta, ALPHA, -1, -1,  \
+                         (Extras){0});                                                             \
+        return status;                                                                             \
+    }
+SYRK(cublasSsyrk_v2, F32, F32, 4, 1)
+SYRK(cublasDsyrk_v2, F64, F64, 8, 1)
+SYRK(cublasCsyrk_v2, C32, C32, 8, 1)
+SYRK(cublasZsyrk_v2, C64, C64, 16, 1)
+SYRK(cublasCherk_v2, C32, F32, 8, 2)
+SYRK(cublasZherk_v2, C64, F64, 16, 2)
+
 int cublasGetProperty(int part, int* value) {
     ENTER(__func__);
     *value = version[part];

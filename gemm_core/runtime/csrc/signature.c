@@ -168,6 +168,8 @@ PyObject* key_of(const Arguments* call, PyObject* options, int64_t* rows) {
     const Array *a = call->arrays + A, *out = call->arrays + OUT;
     if (rows && !(*rows = rows_like(a, a))) return NULL;
     *next++ = (intptr_t)call->reader;
+    // A symmetric product's executable is for one address alone.
+    *next++ = a->address == call->arrays[B].address;
     for (int which = 0; which < 2; ++which)
         *next++ = (call->scalars[which][0] != 0) + 2 * (call->scalars[which][1] != 0);
     for (int index = 0; index < ARRAYS; ++index) {

@@ -1,0 +1,60 @@
+"""The `syrk` backend: one triangle of a symmetric product. The planner adds the mirroring."""
+
+from collections.abc import Iterator
+
+from gemm_core.backend import BaseBackend
+from gemm_core.backends.cublas import limits
+from gemm_core.backends.cublas.backend import lacks, type_objections
+from gemm_core.backends.cublas.classic import classic_call
+from gemm_core.backends.cublas.estimate import triangle_seconds
+from gemm_core.backends.cublas.handles import session_for
+from gemm_core.backends.cublas.signatures import FILL_MODE_UPPER, OPERATIONS, operand_words
+from gemm_core.environment import Environment
+from gemm_core.findings import Finding, error
+from gemm_core.planner.symmetry import conjugates, may_be_symmetric
+from gemm_core.runtime.executable import Executable, joined
+from gemm_core.runtime.steps import Epilogue, Multiply
+from gemm_core.spec import GemmSpec, in_layout
+
+_LETTERS = {"float32": "S", "float64": "D", "complex64": "C", "complex128": "Z"}
+
+
+def _routine(spec: GemmSpec) -> str:
+    return f"cublas{_LETTERS[spec.dtype]}{'herk' if conjugates(spec) else 'syrk'}_v2"
+
+
+class Syrk(BaseBackend):
+    is_specialist = needs_symmetry = takes_ranges = True
+
+    def objections(self, spec: GemmSpec, env: Environment) -> Iterator[Finding]:
+        if not env.has_gpu or may_be_symmetric(spec):
+            yield from type_objections(spec, env)
+        if not may_be_symmetric(spec):
+            message = (
+                "it takes one x.T @ x or x @ x.T of 32 bits or more, with no bias, c or scales"
+            )
+            yield error("bad-argument", message)
+            return
+        yield from lacks(_routine(spec), (9,), env)
+        if spec.compute == "tf32" or spec.algo is not None:
+            yield error("bad-argument", "it takes no algo, and no TF32", "Use the gemm_ex backend.")
+        if sizes := limits.oversized(spec):
+            yield error("bad-argument", f"{', '.join(sizes)} does not fit its 32-bit arguments")
+
+    def estimate(self, spec: GemmSpec, env: Environment) -> float:
+        return triangle_seconds(spec, env)
+
+    def compile(self, step: Multiply, env: Environment, config: str | None) -> Executable:
+        spec, session, words = step.spec, session_for(env.device), operand_words(step)
+        call = in_layout(spec, "col")
+        # herk's alpha and beta are real, which are the first halves of the complex ones.
+        arguments = (
+            FILL_MODE_UPPER, OPERATIONS[call.trans_a], call.n, call.k,
+            words["alpha"], words["a"], call.lda, words["beta"], words["out"], call.ldc,
+        )  # fmt: skip
+        triangle = classic_call(session, spec, _routine(spec), arguments)
+        if not spec.activation:
+            return triangle
+        out = step.operands["out"]
+        epilogue = session.gpu.compile(Epilogue(out, out, {}, spec.activation, 1, 0))
+        return joined((triangle, Executable(tuple(epilogue))))

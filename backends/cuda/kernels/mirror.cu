@@ -1,0 +1,32 @@
+// Copies what lies below the diagonal of a row-major matrix to its place above it.
+
+#include "common.cuh"
+
+constexpr int SIDE = 32;
+
+template <class T> struct Square {
+    T* data;
+    i64 side, ld, tiles_across;
+};
+
+template <class T> __device__ inline Complex<T> real_part(Complex<T> x) { return {x.re, 0}; }
+
+template <class T, bool CONJUGATES> __global__ void __launch_bounds__(THREADS) mirror(Square<T> p) {
+    __shared__ T tile[SIDE][SIDE + 1];
+    i64 top = i64(blockIdx.x / u32(p.tiles_across)) * SIDE;
+    i64 left = i64(blockIdx.x % u32(p.tiles_across)) * SIDE;
+    if (left > top) return;
+    wait_for_earlier_kernels();
+    int x = threadIdx.x % SIDE;
+    for (int y = threadIdx.x / SIDE; y < SIDE; y += THREADS / SIDE)
+        if (top + y < p.side && left + x <= top + y)
+            tile[y][x] = p.data[(top + y) * p.ld + left + x];
+    __syncthreads();
+    for (int y = threadIdx.x / SIDE; y < SIDE; y += THREADS / SIDE) {
+        i64 row = left + y, column = top + x;
+        if (column >= p.side || column < row) continue;
+        T value = tile[x][y];
+        if constexpr (CONJUGATES) value = column == row ? real_part(value) : conjugate(value);
+        p.data[row * p.ld + column] = value;
+    }
+}

@@ -1,0 +1,149 @@
+"""The backends tiny, small, thin and decode: the shapes that each is for, and its configurations."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import cast
+
+from gemm_core import registry
+from gemm_core.backend import BaseBackend
+from gemm_core.backends.cuda.device import CudaGpu
+from gemm_core.backends.cuda.launcher import PLAIN_SHARED_BYTES
+from gemm_core.backends.tiled.configs import Config, tiling_for
+from gemm_core.backends.tiled.estimate import estimate_seconds
+from gemm_core.backends.tiled.tiling import Tiled, Tiling
+from gemm_core.environment import Environment
+from gemm_core.findings import Finding, error, warning
+from gemm_core.machine.gpus import roofline
+from gemm_core.planner.rules import undefined_product
+from gemm_core.runtime.executable import Executable, range_top
+from gemm_core.runtime.steps import Multiply
+from gemm_core.spec import GemmSpec, derive, has_product, in_layout
+from gemm_core.spec.alignment import misalignments
+from gemm_core.spec.dtypes import DOUBLES, DTYPES, HALVES
+
+_DTYPES = (*HALVES, "float32", "complex64", *DOUBLES)
+# What a block may have on every GPU from compute capability 8.0.
+_SHARED_BYTES = 99 * 2**10
+_MOST_BLOCKS, _LARGEST_WORKSPACE = 2**31 - 1, 2**25
+
+_SHAPES = {
+    "tiny": "batches with m and n up to 16, and k up to 64",
+    "small": "16-bit batches with sides up to 256, from compute capability 8.0",
+    "decode": "up to 16 rows, or 32 if n is odd, against a 16-bit weight from compute capability 8.0",
+    "thin": "other products with a side of at most 64",
+}
+_CONFIGS = {
+    "fma_8k": Config("Fma", threads=64, kilobytes=8, short=16, long=16, waves=8),
+    "fma_16k": Config("Fma", 128, 16, short=32),
+    "fma_48k": Config("Fma", 128, 48, short=32, long=64, stages=3, waves=2),
+    "mma_8k": Config("Mma", 64, 8, short=64, long=64, waves=8),
+    "mma_square": Config("Mma", 128, 32, short=64, long=64),
+    "mma_32k": Config("Mma", 128, 32, short=128, long=64, waves=2),
+    "mma_wide": Config("Mma", 128, 32, short=256),
+    "direct_4_warps": Config("Direct", 128, 32, short=32, long=16, stages=1, waves=0),
+    "direct_8_warps": Config("Direct", 256, 32, short=32, long=8, stages=1, waves=0),
+    "direct_wide": Config("Direct", 256, 64, short=32, long=16, stages=1, waves=0),
+    "direct_16_warps": Config("Direct", 512, 64, short=32, long=8, stages=1, waves=0),
+}
+# fma_8k fits every GPU and every shape.
+_CONFIGS_OF = {
+    "tiny": ("fma_8k", "fma_16k"),
+    "small": ("fma_8k", "mma_8k", "mma_square", "mma_32k"),
+    "decode": ("fma_8k", "direct_4_warps", "direct_8_warps", "direct_wide", "direct_16_warps"),
+    "thin": ("fma_8k", "fma_16k", "fma_48k", "mma_32k", "mma_wide", "direct_4_warps"),
+}
+
+
+def _has_mma(spec: GemmSpec, env: Environment) -> bool:
+    return spec.dtype in HALVES and (env.capability or (8, 0)) >= (8, 0)
+
+
+def _reads_directly(spec: GemmSpec) -> bool:
+    """Whether both inputs of a row-major spec lie along k in whole vectors."""
+    along_k = (spec.trans_a, spec.trans_b) == ("N", "T")
+    return along_k and all(fault.matrix == "out" for fault in misalignments(spec))
+
+
+def backend_for(spec: GemmSpec, env: Environment) -> str | None:
+    """The one whose shapes include this one."""
+    spec = in_layout(spec, "row")
+    m, n, k = spec.m, spec.n, spec.k
+    if spec.batch > 1 and max(m, n) <= 16 and k <= 64:
+        return "tiny"
+    if spec.batch > 1 and max(m, n, k) <= 256 and _has_mma(spec, env):
+        return "small"
+    if spec.batch == 1 and min(n, k) >= 256 and _has_mma(spec, env) and _reads_directly(spec):
+        # With more than 16 rows cuBLAS is as quick, unless the result is misaligned.
+        is_aligned = not misalignments(spec)
+        if is_aligned or m <= 32:
+            return "decode" if m <= 16 or not is_aligned else None
+    return "thin" if min(m, n, k) <= 64 else None
+
+
+def _at_top(spec: GemmSpec) -> GemmSpec:
+    """All m of one range get the same tiling, so that bits never depend on earlier calls."""
+    spec = in_layout(spec, "row")
+    may_vary = spec.batch == 1 and spec.trans_a == "N" and spec.m > 1
+    return derive(spec, m=range_top(int(spec.m))) if may_vary else spec
+
+
+@lru_cache(maxsize=1024)
+def _tilings(name: str, spec: GemmSpec, env: Environment) -> dict[str, Tiling]:
+    """Of the configurations that can run a row-major spec, the quickest first."""
+    cores = {"Fma": True, "Mma": (has_mma := _has_mma(spec, env))}
+    cores["Direct"] = has_mma and _reads_directly(spec)
+    multiprocessors = roofline(env.gpu, env.capability).multiprocessors
+    shared_bytes = _SHARED_BYTES if (env.capability or ()) >= (8, 0) else PLAIN_SHARED_BYTES
+    found = {}
+    for label in _CONFIGS_OF[name]:
+        if cores[(config := _CONFIGS[label]).core]:
+            tiled = Tiled(spec, tiling_for(spec, config, multiprocessors))
+            if (
+                tiled.shared_bytes <= shared_bytes
+                and tiled.blocks <= _MOST_BLOCKS
+                and tiled.workspace_bytes <= _LARGEST_WORKSPACE
+            ):
+                found[label] = estimate_seconds(tiled, env), tiled.tiling
+    return {label: found[label][1] for label in sorted(found, key=found.__getitem__)}
+
+
+class TiledBackend(BaseBackend):
+    is_specialist = takes_ranges = True
+
+    def objections(self, spec: GemmSpec, env: Environment) -> Iterator[Finding]:
+        if not env.has_gpu:
+            yield error(
+                "no-gpu", "it needs a GPU", "Use the numpy backend, or see `gemm-doctor env`."
+            )
+        if fault := undefined_product(spec):
+            yield fault
+        elif spec.dtype not in _DTYPES or spec.scaling:
+            message = "it takes floating-point types of 16 bits or more, and no scales"
+            yield error("dtype-unsupported", message, "Use the lt backend.")
+        elif spec.algo is not None:
+            yield error("bad-argument", "it takes no algo", "Use the gemm_ex backend.")
+        elif spec.alignment < DTYPES[spec.dtype].size:
+            yield error("misaligned", "it needs addresses that are multiples of an element's size")
+        elif has_product(spec):
+            if backend_for(spec, env) != self.name:
+                yield warning("bad-argument", f"it is for {_SHAPES[self.name]}")
+            if not _tilings(self.name, _at_top(spec), env):
+                yield error(
+                    "int32-overflow", "it would need too many blocks, or too much workspace"
+                )
+
+    def configs(self, spec: GemmSpec, env: Environment) -> list[str]:
+        return list(_tilings(self.name, _at_top(spec), env))
+
+    def _tiled(self, spec: GemmSpec, env: Environment, config: str | None = None) -> Tiled:
+        tilings = _tilings(self.name, _at_top(spec), env)
+        return Tiled(
+            in_layout(spec, "row"), tilings.get(config or "") or next(iter(tilings.values()))
+        )
+
+    def estimate(self, spec: GemmSpec, env: Environment) -> float:
+        return estimate_seconds(self._tiled(spec, env), env)
+
+    def compile(self, step: Multiply, env: Environment, config: str | None) -> Executable:
+        gpu = cast(CudaGpu, registry.gpus().device(env.device))
+        return self._tiled(step.spec, env, config).executable(step, gpu.launcher)

@@ -1,0 +1,66 @@
+"""How long a tiling takes, by the model in data/costs.toml."""
+
+from math import hypot
+
+from gemm_core.backends.cuda.launcher import pieces
+from gemm_core.backends.tiled.boxes import Box
+from gemm_core.backends.tiled.tiling import WARP, Tiled
+from gemm_core.data import table
+from gemm_core.environment import Environment
+from gemm_core.machine.gpus import roofline
+from gemm_core.planner.cost import bytes_moved, memory_rate, slowdowns
+from gemm_core.spec.dtypes import DTYPES, sum_dtype
+
+# Hopper's. Other GPUs have less shared memory, which the margin for unmeasured GPUs covers.
+_SHARED_BYTES, _THREADS, _SCHEDULERS = 227 * 2**10, 1536, 4
+
+
+def _copies(box: Box) -> float:
+    """The instructions with which a block fetches a box."""
+    length = box.matrices * box.lines * box.width // box.runs * DTYPES[box.dtype].size
+    each = pieces(length, 16) + 1 if box.is_skewed else pieces(length, box.alignment)
+    return box.runs * each / WARP
+
+
+def _instructions(tiled: Tiled, env: Environment, multiprocessors: int) -> float:
+    """Those of one block, each weighted by what it was measured to cost."""
+    costs, spec, tiling = table("costs")["tiled"], tiled.spec, tiled.tiling
+    warps, sums = tiling.threads // WARP, DTYPES[sum_dtype(spec.out_dtype)]
+    step = pieces(tiling.parts * tiling.lanes, WARP) * tiling.multiplying(sums)
+    inputs = (
+        "float16" if tiling.core != "Fma" else "float64" if spec.compute == "fp64" else "float32"
+    )
+    step *= (
+        costs[tiling.core] * slowdowns(env, inputs)[1] * multiprocessors / costs["multiprocessors"]
+    )
+    step += costs["step"] * warps * (tiling.core != "Direct")
+    for box in (tiled.a, tiled.b):
+        step += _copies(box) * (costs["copy"] + costs["shift"] * box.is_skewed)
+    ragged_runs = tiled.results.runs * (tiled.results.alignment < 16)
+    last = costs["result"] * tiling.sums * warps + costs["ragged"] * ragged_runs
+    return float(tiled.steps * step + last)
+
+
+def estimate_seconds(tiled: Tiled, env: Environment) -> float:
+    """Memory, the issue of instructions or their latency may hold it back, and they overlap."""
+    costs, tiling = table("costs")["tiled"], tiled.tiling
+    multiprocessors = roofline(env.gpu, env.capability).multiprocessors
+    by_registers = (
+        tiled.resident if tiled.resident * tiling.threads < 1024 else _THREADS // tiling.threads
+    )
+    at_once = max(min(_SHARED_BYTES // (tiled.shared_bytes + 1024), by_registers), 1)
+    memory = bytes_moved(tiled.spec) / memory_rate(env) * 1e6
+    block = _instructions(tiled, env, multiprocessors) / costs["issue_rate"]
+
+    alone = costs["alone"] * block * _SCHEDULERS * WARP / tiling.threads
+    if tiling.slices > 1:
+        rounds = pieces(tiling.matrices * tiling.m * tiling.n, tiling.threads)
+        alone += costs["slice"] * tiling.slices * rounds
+    if tiling.core == "Direct":
+        alone, waiting = alone + costs["read"] * tiled.steps, 0
+    else:
+        waiting = costs["waiting"] * memory / (at_once * tiled.stages)
+    issue = pieces(tiled.blocks, multiprocessors) * block
+    latency = pieces(tiled.blocks, multiprocessors * at_once) * alone + waiting
+    adding = costs["split"] + tiled.workspace_bytes / 1e6 if tiled.splits > 1 else 0
+    return float(costs["start"] + hypot(memory, issue, latency) + adding) / 1e6
