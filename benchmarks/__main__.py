@@ -4,12 +4,13 @@ import argparse
 import json
 import os
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks import calls, host, models, number_types, shapes
+from benchmarks import calls, host, models, number_types, roofline, shapes
 from benchmarks.shapes import Row
 from gemm_core import Environment, configure
 
@@ -17,6 +18,8 @@ PARTS = {
     part.__name__: part
     for part in (
         calls.repeat_calls, calls.first_calls, calls.jax_gradient, calls.reversed_batch,
+        roofline.listed_shares, roofline.family_shares, roofline.any_shapes, roofline.decode,
+        roofline.symmetric, roofline.compile_times,
         shapes.aligned, shapes.misaligned,
         shapes.random_shapes, number_types.int8, number_types.int8_to_float32, number_types.split,
         number_types.split_shapes,
@@ -25,6 +28,7 @@ PARTS = {
     )
 }  # fmt: skip
 _MOST_ROWS = 25
+_OURS = "share, gemm", "speed-up"
 
 
 def _cell(value: object) -> str:
@@ -37,8 +41,24 @@ def _cell(value: object) -> str:
     )
 
 
+def _by_group(rows: list[Row]) -> Iterator[Row]:
+    """Geometric means, and our lowest figures."""
+    figures = [name for name in rows[0] if name.startswith(("share", "speed-up"))]
+    for group in dict.fromkeys(row["group"] for row in rows):
+        columns = {name: [row[name] for row in rows if row["group"] == group] for name in figures}
+        yield {
+            "group": group,
+            "shapes": len(columns["speed-up"]),
+            **{name: statistics.geometric_mean(values) for name, values in columns.items()},
+            **{f"lowest {name}": min(columns[name]) for name in _OURS if name in columns},
+        }
+
+
 def table(rows: list[Row]) -> str:
     summary = ""
+    if "speed-up" in rows[0] and "group" in rows[0]:
+        lowest = sorted(rows, key=lambda row: row["speed-up"])[:5]
+        return f"{_markdown(list(_by_group(rows)))}\n\nThe five lowest:\n\n{_markdown(lowest)}"
     if "torch.mm, us" in rows[0]:
         speedups = [row["gemm"] for row in rows]
         summary = (
@@ -49,8 +69,12 @@ def table(rows: list[Row]) -> str:
         if len(rows) > _MOST_ROWS:
             rows = sorted(rows, key=lambda row: row["gemm"])[:5]
             summary += " The table has the five lowest."
+    return _markdown(rows) + summary
+
+
+def _markdown(rows: list[Row]) -> str:
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(_cell, row.values()) for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines) + summary
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def main() -> None:

@@ -49,6 +49,38 @@ def gpu_times(ways: Ways, rounds: int = 10) -> dict[str, float]:
     return _interleaved(ways, rounds, lambda name: _queued(ways[name], calls, nap))
 
 
+def cold_times(ways: Ways) -> dict[str, float]:
+    """GPU time of one call that follows a flush of L2, as triton.testing.do_bench has it."""
+    flush = torch.empty(2**28, dtype=torch.int8, device="cuda")
+    for work in ways.values():
+        work()
+    slowest = max(_queued(work, 1, 500) for work in ways.values())
+    calls = max(1, min(8, int(2000 / slowest)))
+
+    def measure(name: str) -> float:
+        events = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(calls)]
+        torch.cuda._sleep(500 * _CYCLES_PER_MICROSECOND)
+        for start, end in events:
+            flush.zero_()
+            start.record()
+            ways[name]()
+            end.record()
+        torch.cuda.synchronize()
+        return float(statistics.median(start.elapsed_time(end) for start, end in events)) * 1e3
+
+    return _interleaved(ways, 6 if slowest > 30 else 20, measure)
+
+
+def graph_times(ways: Ways) -> dict[str, float]:
+    """GPU time of one replay of a CUDA graph."""
+    graphs = {name: torch.cuda.CUDAGraph() for name in ways}
+    for name, work in ways.items():
+        work()
+        with torch.cuda.graph(graphs[name]):
+            work()
+    return _interleaved(ways, 10, lambda name: _queued(graphs[name].replay, 3, 500))
+
+
 def call_times(ways: Ways, calls: int = 300, rounds: int = 30) -> dict[str, float]:
     """Wall time of one call in a loop, with the wait for the last one included."""
 

@@ -65,7 +65,10 @@ class PlanSummary(_Frozen):
 
 
 class Report(_Frozen):
-    """The findings for one GEMM on one machine. `plan` is None if the GEMM would be refused."""
+    """The findings for one GEMM on one machine. `plan` is None if the GEMM would be refused.
+
+    `limit_seconds` is the time that the GPU's memory and arithmetic allow. It is None on a CPU.
+    """
 
     spec: GemmSpec
     environment: Environment
@@ -73,6 +76,7 @@ class Report(_Frozen):
     unchecked: tuple[Unchecked, ...]
     backends: tuple[Verdict, ...]
     plan: PlanSummary | None
+    limit_seconds: float | None = None
 
     def __str__(self) -> str:
         lines = [f"{self.spec} on {self.environment}"]

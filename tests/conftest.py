@@ -46,6 +46,13 @@ def _fresh_process_state(monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def cublas_alone(_fresh_process_state, monkeypatch):
+    """For tests of cuBLAS and its remedies, on shapes that a kernel of ours would take."""
+    kept = tuple(each for each in registry.backends() if not each.is_specialist)
+    monkeypatch.setattr(registry._registry, "backends", kept)
+
+
+@pytest.fixture
 def standin(monkeypatch, tmp_path_factory):
     """A machine with one pretend GPU, whose cuBLAS is the C stand-in. `install` changes it."""
     machine = StandIn(monkeypatch, tmp_path_factory.getbasetemp())

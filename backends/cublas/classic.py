@@ -119,10 +119,8 @@ def wants_tensor_op(spec: GemmSpec, version: Version) -> bool:
 def _math_mode(spec: GemmSpec, version: Version) -> int:
     if version < (11,):
         return TENSOR_OP_MATH if wants_tensor_op(spec, version) else DEFAULT_MATH
-    # Without this flag, split-k sums may be kept in a 16-bit result's type. With it, some complex
-    # products take twice as long.
-    is_plain = spec.compute == "fp16" or DTYPES[spec.dtype].kind == "complex"
-    return DEFAULT_MATH if is_plain else DISALLOW_REDUCED_PRECISION_REDUCTION
+    # Without this flag, split-k sums may be kept in a 16-bit result's type.
+    return DEFAULT_MATH if spec.compute == "fp16" else DISALLOW_REDUCED_PRECISION_REDUCTION
 
 
 def workspace_for(session: Session, spec: GemmSpec) -> int:
@@ -131,11 +129,10 @@ def workspace_for(session: Session, spec: GemmSpec) -> int:
         return 0
     results = spec.batch * spec.m * spec.n
     # Room for the widest partial sums, of as many pieces of k as could be wanted.
-    nbytes = (
-        _SMALL_WORKSPACE
-        if 16 * results * (spec.k // 16 + 1) <= _SMALL_WORKSPACE
-        else session.workspace_bytes
-    )
+    is_small = 16 * results * (spec.k // 16 + 1) <= _SMALL_WORKSPACE
+    # With the small one, some complex products take twice as long.
+    is_small &= DTYPES[spec.dtype].kind != "complex"
+    nbytes = _SMALL_WORKSPACE if is_small else session.workspace_bytes
     may_split = results < nbytes and _SHORTEST_SPLIT_K <= spec.k <= INT32_MAX
     if may_split and DTYPES[spec.dtype].kind == "float" and kernel_bugs(session.env):
         # These calls choose their own kernel, but less room steers them to fewer pieces of k.

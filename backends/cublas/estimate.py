@@ -6,12 +6,10 @@ from gemm_core.machine.gpus import has_tensor_cores, roofline, tensor_cores_from
 from gemm_core.planner.cost import rate_name, slowdowns
 from gemm_core.spec import GemmSpec, stored
 from gemm_core.spec.alignment import ALIGNMENT, misalignments, tensor_core_inputs
-from gemm_core.spec.dtypes import DTYPES
+from gemm_core.spec.dtypes import DOUBLES, DTYPES
 from gemm_core.spec.regions import round_up
 
 _FAST_FLOAT64 = ((8, 0), (9, 0), (10, 0))
-# cuBLAS computes whole tiles, however few of their rows are wanted, except for a single vector.
-_TILE, _WIDE_TYPES_TILE = 64, 32
 
 
 def gemm_time(spec: GemmSpec, aligned_bytes: int = ALIGNMENT) -> float:
@@ -27,33 +25,45 @@ def estimate_seconds(spec: GemmSpec, env: Environment) -> float:
 
 def triangle_seconds(spec: GemmSpec, env: Environment) -> float:
     """syrk's. It never splits k, so it needs enough tiles to fill the GPU."""
-    costs, multiprocessors = (
-        table("costs")["syrk"],
-        roofline(env.gpu, env.capability).multiprocessors,
-    )
+    costs, gpu = table("costs")["syrk"], roofline(env.gpu, env.capability)
     side = -(-spec.m // costs["tile"])
-    tiles = side * (side + 1) // 2 + costs["idle"] * multiprocessors
-    return float(estimate_seconds(spec, env) * tiles / side**2)
+    tiles = side * (side + 1) // 2 + costs["idle"] * gpu.multiprocessors
+    slowdown = costs["short_slowdown"] if spec.k < costs["shortest_k"] else 1
+    return float(estimate_seconds(spec, env) * slowdown * tiles / side**2)
+
+
+def _tiles(spec: GemmSpec, aligned_bytes: int) -> tuple[int, float]:
+    """The results that cuBLAS computes, which are whole tiles, and the blocks that it launches."""
+    is_narrow, is_vector = DTYPES[spec.dtype].size < 4, 1 in (spec.m, spec.n)
+    least = 64 if is_narrow else 32
+    step = least if is_vector or aligned_bytes == ALIGNMENT else 32
+    results = spec.batch * max(round_up(spec.m, step), least) * max(round_up(spec.n, step), least)
+    blocks = results / least**2
+    if not is_vector:
+        return results, blocks
+    # A vector has kernels of its own, except on tensor cores.
+    return results if is_narrow else spec.batch * spec.m * spec.n, max(blocks / 4, spec.batch)
 
 
 def _microseconds(spec: GemmSpec, aligned_bytes: int, memory: float, arithmetic: float) -> float:
-    costs = table("costs")
-    rates, row = costs["rate"][rate_name(spec)], costs["gemm"][str(aligned_bytes)]
-    rate = rates.get(str(aligned_bytes)) or min(rates.values())
-    side = _TILE if DTYPES[spec.dtype].size < 4 else _WIDE_TYPES_TILE
-    tile = 1 if 1 in (spec.m, spec.n) else side
-    operations = 2 * spec.batch * round_up(spec.m, tile) * round_up(spec.n, tile) * spec.k
-    operations *= 4 if DTYPES[spec.dtype].kind == "complex" else 1
+    costs, is_vector = table("costs"), 1 in (spec.m, spec.n)
+    rates, rows = costs["rate"][rate_name(spec)], costs["gemm"]
+    rate = rates.get(str(ALIGNMENT if is_vector else aligned_bytes)) or min(rates.values())
+    aligned = rows[str(ALIGNMENT)]
+    row = aligned if is_vector or spec.dtype in DOUBLES else rows[str(aligned_bytes)]
+    results, blocks = _tiles(spec, aligned_bytes)
+    operations = results * spec.k * (8 if DTYPES[spec.dtype].kind == "complex" else 2)
     nbytes = sum(
         (spec.batch if each.stride else 1)
         * each.lines
         * round_up(each.width * each.itemsize, ALIGNMENT)
         for each in stored(spec)
     )
+    # What misalignment adds is the kernel's time, and not the memory's.
+    added = (1 / row["bandwidth"] - 1 / aligned["bandwidth"]) * min(memory, arithmetic)
+    work = arithmetic * operations / rate + nbytes * (memory / aligned["bandwidth"] + added)
     latency = row["start"] + row["ramp"] * min(spec.k / row["ramp_k"], 1)
-    work = (arithmetic * operations / rate + memory * nbytes / row["bandwidth"]) / 1e6
-    blocks = spec.batch * round_up(spec.m, side) * round_up(spec.n, side) / side**2
-    return float(latency + max(work, blocks * costs["gemm"]["block"]))
+    return float(latency + max(work / 1e6, blocks * rows["block"]))
 
 
 def alignment_matters(spec: GemmSpec, env: Environment) -> bool:

@@ -11,7 +11,7 @@ from gemm_core.backends.cublas.handles import session_for
 from gemm_core.backends.cublas.signatures import FILL_MODE_UPPER, OPERATIONS, operand_words
 from gemm_core.environment import Environment
 from gemm_core.findings import Finding, error
-from gemm_core.planner.symmetry import conjugates, may_be_symmetric
+from gemm_core.planner.symmetry import may_be_symmetric
 from gemm_core.runtime.executable import Executable, joined
 from gemm_core.runtime.steps import Epilogue, Multiply
 from gemm_core.spec import GemmSpec, in_layout
@@ -20,20 +20,18 @@ _LETTERS = {"float32": "S", "float64": "D", "complex64": "C", "complex128": "Z"}
 
 
 def _routine(spec: GemmSpec) -> str:
-    return f"cublas{_LETTERS[spec.dtype]}{'herk' if conjugates(spec) else 'syrk'}_v2"
+    kind = "herk" if "C" in (spec.trans_a, spec.trans_b) else "syrk"
+    return f"cublas{_LETTERS[spec.dtype]}{kind}_v2"
 
 
 class Syrk(BaseBackend):
     is_specialist = needs_symmetry = takes_ranges = True
 
     def objections(self, spec: GemmSpec, env: Environment) -> Iterator[Finding]:
-        if not env.has_gpu or may_be_symmetric(spec):
-            yield from type_objections(spec, env)
-        if not may_be_symmetric(spec):
-            message = (
-                "it takes one x.T @ x or x @ x.T of 32 bits or more, with no bias, c or scales"
-            )
-            yield error("bad-argument", message)
+        yield from type_objections(spec, env)
+        is_mirrored = spec.lda == spec.ldb and (spec.trans_a == "N") != (spec.trans_b == "N")
+        if not (may_be_symmetric(spec) and is_mirrored):
+            yield error("bad-argument", "it takes x.T @ x or x @ x.T alone, in 32 bits or more")
             return
         yield from lacks(_routine(spec), (9,), env)
         if spec.compute == "tf32" or spec.algo is not None:

@@ -99,7 +99,7 @@ def _mirror(step: Mirror, launcher: Launcher) -> Call:
     dst, side = step.dst, step.dst.shape[-1]
     kernel = Kernel(KERNELS_FOLDER / "mirror.cu", f"mirror<{dst.dtype}, {step.conjugates:d}>")
     across = pieces(side, _SIDE)
-    return launcher.launch(kernel, across**2, (slot_of(dst), side, dst.strides[-2], across))
+    return launcher.launch(kernel, across**2, (*_strided([dst]), side, across))
 
 
 def _max_exponent(step: MaxExponent, launcher: Launcher) -> Call:

@@ -14,6 +14,7 @@ from gemm_core.backends.tiled.tiling import Tiled, Tiling
 from gemm_core.environment import Environment
 from gemm_core.findings import Finding, error, warning
 from gemm_core.machine.gpus import roofline
+from gemm_core.machine.versions import parse_version
 from gemm_core.planner.rules import undefined_product
 from gemm_core.runtime.executable import Executable, range_top
 from gemm_core.runtime.steps import Multiply
@@ -29,7 +30,7 @@ _MOST_BLOCKS, _LARGEST_WORKSPACE = 2**31 - 1, 2**25
 _SHAPES = {
     "tiny": "batches with m and n up to 16, and k up to 64",
     "small": "16-bit batches with sides up to 256, from compute capability 8.0",
-    "decode": "up to 16 rows, or 32 if n is odd, against a 16-bit weight from compute capability 8.0",
+    "decode": "up to 16 rows (32 if n is odd) and a 16-bit weight, from compute capability 8.0",
     "thin": "other products with a side of at most 64",
 }
 _CONFIGS = {
@@ -46,7 +47,7 @@ _CONFIGS = {
     "direct_16_warps": Config("Direct", 512, 64, short=32, long=8, stages=1, waves=0),
 }
 # fma_8k fits every GPU and every shape.
-_CONFIGS_OF = {
+CONFIGS_OF = {
     "tiny": ("fma_8k", "fma_16k"),
     "small": ("fma_8k", "mma_8k", "mma_square", "mma_32k"),
     "decode": ("fma_8k", "direct_4_warps", "direct_8_warps", "direct_wide", "direct_16_warps"),
@@ -95,7 +96,7 @@ def _tilings(name: str, spec: GemmSpec, env: Environment) -> dict[str, Tiling]:
     multiprocessors = roofline(env.gpu, env.capability).multiprocessors
     shared_bytes = _SHARED_BYTES if (env.capability or ()) >= (8, 0) else PLAIN_SHARED_BYTES
     found = {}
-    for label in _CONFIGS_OF[name]:
+    for label in CONFIGS_OF[name]:
         if cores[(config := _CONFIGS[label]).core]:
             tiled = Tiled(spec, tiling_for(spec, config, multiprocessors))
             if (
@@ -115,6 +116,8 @@ class TiledBackend(BaseBackend):
             yield error(
                 "no-gpu", "it needs a GPU", "Use the numpy backend, or see `gemm-doctor env`."
             )
+        if (cuda := env.driver_cuda or env.cuda) and parse_version(cuda) < (11,):
+            yield error("toolkit-too-old", f"it needs NVRTC 11.2, and this is CUDA {cuda}")
         if fault := undefined_product(spec):
             yield fault
         elif spec.dtype not in _DTYPES or spec.scaling:
@@ -135,15 +138,15 @@ class TiledBackend(BaseBackend):
     def configs(self, spec: GemmSpec, env: Environment) -> list[str]:
         return list(_tilings(self.name, _at_top(spec), env))
 
-    def _tiled(self, spec: GemmSpec, env: Environment, config: str | None = None) -> Tiled:
+    def tiled(self, spec: GemmSpec, env: Environment, config: str | None = None) -> Tiled:
         tilings = _tilings(self.name, _at_top(spec), env)
         return Tiled(
             in_layout(spec, "row"), tilings.get(config or "") or next(iter(tilings.values()))
         )
 
     def estimate(self, spec: GemmSpec, env: Environment) -> float:
-        return estimate_seconds(self._tiled(spec, env), env)
+        return estimate_seconds(self.tiled(spec, env), env)
 
     def compile(self, step: Multiply, env: Environment, config: str | None) -> Executable:
         gpu = cast(CudaGpu, registry.gpus().device(env.device))
-        return self._tiled(step.spec, env, config).executable(step, gpu.launcher)
+        return self.tiled(step.spec, env, config).executable(step, gpu.launcher)

@@ -41,7 +41,7 @@ def box_for(
 ) -> Box:
     """For `shape` matrices, lines and elements of `matrix`, whose address has this alignment.
 
-    `role` is "out", or the core that reads it. Tensor cores need each line on a multiple of 16 bytes.
+    `role` is "out", or the core that reads it. Tensor cores need lines on multiples of 16 bytes.
     """
     (matrices, lines, width), size = shape, matrix.itemsize
     if not matrix.stride:

@@ -36,7 +36,7 @@ def _coarse(count: int) -> int:
 
 
 def _side(extent: int, most: int, unit: int) -> int:
-    """Equal tiles of at most `most`. A long extent, such as a count of points, does not shape them."""
+    """Equal tiles of at most `most`. A long extent, as of points, does not shape them."""
     if extent <= most:
         return round_up(extent, unit)
     if extent > 8 * most:

@@ -118,6 +118,10 @@ class Tiled:
         most = min(_REGISTERS // registers, _MOST_THREADS) // tiling.threads
         return max(min(most, _MOST_BLOCKS, 2**18 // self.shared_bytes), 1)
 
+    @staticmethod
+    def _as_input(box: Box, along_k: bool, op: str, readers: int, stride: int) -> str:
+        return f"Input<{box}, {along_k:d}, {op == 'C':d}, {readers == 1 and stride != 0:d}>"
+
     def _output(self) -> str:
         spec = self.spec
         activation = (spec.activation or "none").upper()
@@ -126,8 +130,8 @@ class Tiled:
     def kernels(self) -> list[Kernel]:
         spec, tiling = self.spec, self.tiling
         numbers = *tiling[1:9], self.stages, int(self._loops), self.resident
-        a = f"Input<{self.a}, {spec.trans_a == 'N':d}, {spec.trans_a == 'C':d}, {self.across == 1:d}>"
-        b = f"Input<{self.b}, {spec.trans_b != 'N':d}, {spec.trans_b == 'C':d}, {self.down == 1:d}>"
+        a = self._as_input(self.a, spec.trans_a == "N", spec.trans_a, self.across, spec.stride_a)
+        b = self._as_input(self.b, spec.trans_b != "N", spec.trans_b, self.down, spec.stride_b)
         core = f"{tiling.core}<Tile<{', '.join(map(str, numbers))}>, {a}, {b}>"
         output = self._output() if self.splits == 1 else f"Output<{self._sum_dtype}, 0, 0, NONE>"
         instance = f"product<{core}, {self.results}, {output}>"

@@ -23,7 +23,6 @@ from gemm_core.errors import CublasError, OperandError
 from gemm_core.findings import Report
 from gemm_core.planner.decision import Decision, decide
 from gemm_core.planner.report import report_of
-from gemm_core.spec import GemmSpec
 from gemm_core.tuning.trial import Outcome, Trial
 
 
@@ -73,6 +72,10 @@ class Run(NamedTuple):
     def verified(self) -> bool:
         return isinstance(self.outcome, Outcome) and self.outcome.verified
 
+    def share(self, limit: float | None) -> float | None:
+        seconds = isinstance(self.outcome, Outcome) and self.outcome.seconds
+        return limit / seconds if limit and seconds else None
+
 
 def run(
     context: Context, file: SpecFile = None, gpus: RequiredGpus = 0, as_json: AsJson = False
@@ -89,10 +92,11 @@ def run(
             show_report(report, calls, backends=False)
         runs = list(_runs(decision))
         failed |= not (runs and all(each.verified for each in runs))
-        timings = [_json(report.spec, each) for each in runs]
+        timings = [_json(report, each) for each in runs]
         entries.append(report_json(report, calls) | {"runs": timings})
         if runs and not as_json:
-            show("", grid((_row(report.spec, each) for each in runs), ("Run", *TIMING_HEADER)))
+            header = "Run", *TIMING_HEADER, "Share of the limit" if report.limit_seconds else ""
+            show("", grid((_row(report, each) for each in runs), header))
     if as_json:
         print_json(environment=env, reports=entries)
     context.policy.exit((finding for each in checked for finding in each.report.findings), failed)
@@ -104,8 +108,12 @@ def _runs(planned: Decision) -> Iterator[Run]:
         return
     request = planned.request
     decisions, named = {"plan": planned}, request.options.backend
-    names = [named] if named else [each.name for each in registry.backends()]
-    for name in names:
+    suited = [
+        each.name
+        for each in registry.backends()
+        if not (each.is_specialist and any(request.objections(each, request.spec)))
+    ]
+    for name in [named] if named else suited:
         direct = request.options._replace(backend=name, remedies=False, ignore=frozenset())
         decisions[name] = decide(request._replace(options=direct))
     try:
@@ -120,16 +128,21 @@ def _runs(planned: Decision) -> Iterator[Run]:
                 yield Run(name, decision, problem)
 
 
-def _json(spec: GemmSpec, each: Run) -> dict[str, Any]:
+def _json(report: Report, each: Run) -> dict[str, Any]:
     how = {"name": each.name, "backend": each.decision.backend, "remedies": each.decision.remedies}
     if isinstance(each.outcome, CublasError):
         return {**how, "verified": False, "failure": str(each.outcome)}
-    return {**how, **outcome_json(spec, each.outcome)}
+    return {
+        **how,
+        **outcome_json(report.spec, each.outcome),
+        "share": each.share(report.limit_seconds),
+    }
 
 
-def _row(spec: GemmSpec, each: Run) -> tuple[object, ...]:
+def _row(report: Report, each: Run) -> tuple[object, ...]:
     ours = f"plan ({plan_name(each.decision.backend, each.decision.remedies)})"
     label = text(ours, "bold") if each.name == "plan" else each.name
     if isinstance(each.outcome, CublasError):
         return label, "", "", "", text(each.outcome.status, "bold red")
-    return label, *outcome_cells(spec, each.outcome)
+    share = each.share(report.limit_seconds)
+    return label, *outcome_cells(report.spec, each.outcome), f"{share:.0%}" if share else ""

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import gemm_core
 from gemm_core import registry
+from gemm_core.backend import BaseBackend
 from gemm_core.backends.cublas.rules.machine import check_environment
 from gemm_core.backends.cuda.nvrtc import find_nvrtc
 from gemm_core.diagnostics.cli.options import AsJson, Context, RequiredGpus, option, too_few_gpus
@@ -22,7 +23,15 @@ from gemm_core.machine.versions import dotted, parse_version
 from gemm_core.runtime import native
 from gemm_core.spec import GemmSpec
 
-_SAMPLE = GemmSpec(m=64, n=64, k=64, dtype="float32")
+_SAMPLE = GemmSpec(m=64, n=64, k=64, dtype="float32", trans_b="T")
+
+
+def _obstacles(backend: BaseBackend, machine: Environment) -> list[Finding]:
+    """That the sample is not among a specialist's shapes says nothing about the machine."""
+    found = backend.objections(_SAMPLE, machine)
+    return [each for each in found if each.severity == "error" or not backend.is_specialist]
+
+
 _Rows = list[tuple[str, str]]
 _HOMES = re.compile(r"(/home/|/Users/|/users/|:\\Users\\)[^/\\\s]+")
 
@@ -62,8 +71,7 @@ def env(
         + found.findings
     )
     backends = [
-        {"name": each.name, "objections": list(each.objections(_SAMPLE, main))}
-        for each in registry.backends()
+        {"name": each.name, "objections": _obstacles(each, main)} for each in registry.backends()
     ]
     # These two are about this gemm-core, whatever machine is described.
     nvrtc = _nvrtc_version(Environment() if described else main)

@@ -145,6 +145,8 @@ def show_report(report: Report, count: int, *, backends: bool) -> None:
     show_unchecked(report.unchecked)
     plan = report.plan and text(plan_name(report.plan.backend, report.plan.remedies))
     show(text("Plan: ", "bold") + (plan or text("none", "red")))
+    if report.limit_seconds:
+        show(text("The GPU's limit: ", "bold") + text(duration(report.limit_seconds)))
 
 
 def _teraflops(spec: GemmSpec, seconds: float) -> float:

@@ -10,12 +10,13 @@ from pydantic import BaseModel, ConfigDict
 
 from gemm_core.api import diagnose
 from gemm_core.backends.cublas.bugs.findings import bug_finding
-from gemm_core.backends.cublas.estimate import gemm_time
+from gemm_core.backends.cublas.estimate import estimate_seconds, gemm_time
 from gemm_core.backends.cublas.screening import bugs_of
 from gemm_core.diagnostics.logs.calls import Call, Group, Tally, group
 from gemm_core.diagnostics.logs.reading import read_logs
 from gemm_core.environment import Environment
 from gemm_core.findings import Finding, Report, error, info
+from gemm_core.planner.cost import limit_seconds
 from gemm_core.planner.options import Options, parse_options
 from gemm_core.spec import GemmSpec, has_product
 from gemm_core.spec.alignment import ALIGNMENT, misalignments
@@ -184,6 +185,8 @@ def _is_serious(code: str, findings: list[Finding]) -> bool:
 
 def _lost_microseconds(spec: GemmSpec, findings: list[Finding]) -> float:
     codes = {each.code for each in findings}
+    if "slow-shape" in codes:
+        return (estimate_seconds(spec, Environment()) - limit_seconds(spec, Environment())) * 1e6
     if not has_product(spec) or not codes & {"misaligned", "bad-layout"}:
         return 0.0
     best = gemm_time(spec)
@@ -207,4 +210,6 @@ def _advice(spec: GemmSpec, findings: list[Finding]) -> tuple[str, ...]:
             lines.append(f"{what} is not a multiple of {multiple}: pad it to {padded}")
     if _is_serious("bad-layout", findings):
         lines.append("store both inputs with the summed dimension last, as in x @ w.T")
+    if _is_serious("slow-shape", findings):
+        lines.append("call gemm_core.gemm for the slow shapes: it has kernels of its own for them")
     return tuple(dict.fromkeys(lines))

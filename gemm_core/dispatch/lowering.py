@@ -14,7 +14,7 @@ from gemm_core.dispatch.strides import Axis, blas_form, split_batch, strided_axi
 from gemm_core.errors import OperandError
 from gemm_core.planner.candidates import Request
 from gemm_core.planner.rules import undefined_product
-from gemm_core.planner.symmetry import may_be_symmetric
+from gemm_core.planner.symmetry import Symmetry, symmetry_of
 from gemm_core.runtime.executable import Assign, Executable, Loop, Slot
 from gemm_core.runtime.steps import Copy, Fill, KernelStep
 from gemm_core.spec import GemmSpec, derive, describe_invalid, parse_op
@@ -46,6 +46,7 @@ class Lowering(NamedTuple):
     loops: tuple[Axis, ...] = ()
     # A new result is allocated with its last two axes swapped, and handed back transposed.
     transposed_result: bool = False
+    symmetry: Symmetry | None = None
 
     def copies(self) -> tuple[str, ...]:
         copied = {region.buffer for region in self.views}
@@ -54,9 +55,9 @@ class Lowering(NamedTuple):
 
     def request(self, signature: Signature) -> Request:
         env, options, limit = signature.env, signature.options, settings.scratch_limit
-        is_in_place = signature.same_start and not (self.loops or self.copies())
-        symmetric = is_in_place and may_be_symmetric(self.spec)
-        return Request(self.spec, env, options, limit, self.views, self.scratch_bytes, symmetric)
+        return Request(
+            self.spec, env, options, limit, self.views, self.scratch_bytes, self.symmetry
+        )
 
     def around(self, before: Executable, body: Executable) -> Executable:
         """The whole call, given its compiled first steps and the executable of its spec."""
@@ -185,7 +186,8 @@ def lower(signature: Signature, params: MatmulParams) -> Lowering:
         prototype, m=matrices[2].shape[0], n=n, k=k,
         accumulate=not signature.beta_is_zero, bias="bias" in regions, **fields,
     )  # fmt: skip
-    return preamble.lowering(spec, shape, views=views, loops=tuple(loops))
+    symmetry = symmetry_of(spec, a_matrix, b_matrix) if signature.same_start and not batch else None
+    return preamble.lowering(spec, shape, views=views, loops=tuple(loops), symmetry=symmetry)
 
 
 @lru_cache(maxsize=256)

@@ -9,7 +9,7 @@ from gemm_core import registry
 from gemm_core.backend import BaseBackend
 from gemm_core.environment import Environment
 from gemm_core.findings import Finding, error
-from gemm_core.planner.cost import Change, is_worth_a_kernel, margin, schedule_seconds
+from gemm_core.planner.cost import Change, margin, margin_seconds, schedule_seconds
 from gemm_core.planner.options import Options
 from gemm_core.planner.panels import Direct, Panels
 from gemm_core.planner.passes import EPILOGUE_PASSES, PASSES, unfuse
@@ -17,7 +17,7 @@ from gemm_core.planner.peel import Peeled
 from gemm_core.planner.recipe import Effort, PassContext, Recipe, Schedule, plain_recipe
 from gemm_core.planner.rules import all_rules, run_rules, undefined_product
 from gemm_core.planner.split import split
-from gemm_core.planner.symmetry import Mirrored, may_be_symmetric
+from gemm_core.planner.symmetry import Mirrored, Symmetry
 from gemm_core.runtime.steps import Multiply
 from gemm_core.spec import GemmSpec, has_product
 from gemm_core.spec.alignment import misalignments
@@ -37,17 +37,22 @@ class Request(NamedTuple):
     views: tuple[Region, ...] = ()
     # The part of the scratch that the caller needs for itself.
     reserved: int = 0
-    # Whether a and b are one matrix and its transpose, and the result is symmetric or Hermitian.
-    symmetric: bool = False
+    # Set if a and b are one matrix and its transpose.
+    symmetry: Symmetry | None = None
     # The backends that have failed to prepare it.
     failed: frozenset[str] = frozenset()
 
+    @property
+    def can_mirror(self) -> bool:
+        return self.symmetry is not None and KERNELS not in self.failed
+
     def objections(self, backend: BaseBackend, spec: GemmSpec) -> Iterator[Finding]:
         """To `spec`, which is its own or that of a part of it."""
-        yield from backend.objections(spec, self.env)
-        is_mirrored = self.symmetric and spec == self.spec and KERNELS not in self.failed
-        if backend.needs_symmetry and may_be_symmetric(spec) and not is_mirrored:
-            yield error("bad-argument", "it needs a and b to be one array on the GPU, and NVRTC")
+        is_whole = spec == self.spec and not self.views
+        if backend.needs_symmetry and not (self.can_mirror and is_whole) and self.env.has_gpu:
+            yield error("bad-argument", "it needs one array as a and b, as in x.T @ x, and NVRTC")
+        else:
+            yield from backend.objections(spec, self.env)
 
 
 class Candidate(NamedTuple):
@@ -129,7 +134,7 @@ class Family:
 
     def candidate(self, effort: Effort) -> Candidate:
         """Offers the spec to each pass in turn, and checks again whatever a pass makes of it."""
-        spec, env, options, limit, views, reserved, _ = self.request
+        spec, env, options, limit, views, reserved = self.request[:6]
         schedule: Schedule = Direct(spec, views)
         findings, backend = self.check(spec), self._select(spec)
         if not (has_product(spec) or backend or undefined_product(spec)):
@@ -199,11 +204,15 @@ class Family:
         return direct if direct.is_viable else plain
 
 
-def _cheapest(candidates: list[Candidate], default: Candidate | None, gain: float) -> Candidate:
-    """Any but `default` must promise this `gain` over it. The earlier wins a tie."""
+def _cheapest(
+    candidates: list[Candidate], default: Candidate | None, gain: float, saving: float = 0
+) -> Candidate:
+    """Any but `default` must promise this `gain` over it, and this `saving`. The earlier wins a tie."""
     if len(candidates) == 1:
         return candidates[0]
-    costs = [each.seconds * (1 if each is default else gain) for each in candidates]
+    costs = [
+        each.seconds if each is default else each.seconds * gain + saving for each in candidates
+    ]
     lowest, next_lowest = sorted(costs)[:2]
     winner = candidates[costs.index(lowest)]
     return winner._replace(contests=(*winner.contests, (lowest, next_lowest)))
@@ -222,7 +231,8 @@ def best_candidate(
     library = Family(request, registry.library_for(env), [])
     if library.rules == all_rules():
         library.checked[spec] = findings
-    families, specialists = [library], []
+    families = [library]
+    specialists: list[Family] = []
     for backend in sorted(backends, key=lambda backend: backend.name != tuned):
         if backend.is_specialist:
             (families if options.backend else specialists).append(
@@ -246,24 +256,25 @@ def best_candidate(
     if options.remedies and not options.backend and winner.backend.library:
         winner = _against_specialists(winner, specialists, tuned, effort)
     wants_mirror = winner.backend.needs_symmetry or (options.remedies and not options.backend)
-    if request.symmetric and wants_mirror and KERNELS not in request.failed:
-        return winner._replace(schedule=Mirrored(winner.schedule, spec))
+    if request.symmetry and request.can_mirror and wants_mirror:
+        mirrored = Mirrored(winner.schedule, spec, request.views, request.symmetry)
+        return winner._replace(schedule=mirrored)
     return winner
 
 
 def _against_specialists(
     default: Candidate, specialists: list[Family], tuned: str | None, effort: Effort
 ) -> Candidate:
-    request, rivals = default.family.request, []
-    for family in specialists:
-        is_tuned = family.lead.name == tuned
-        # Tuning has timed all but those that need symmetry.
-        may_win = is_tuned or default.backend.name != tuned or family.lead.needs_symmetry
-        if may_win and not any(request.objections(family.lead, request.spec)):
-            if not (is_tuned or is_worth_a_kernel(default.seconds)):
-                continue
-            if (rival := family.best(effort)).is_viable:
-                if is_tuned:
-                    return rival
-                rivals.append(rival)
-    return _cheapest([default, *rivals], default, margin("specialist", request.env))
+    request = default.family.request
+    able = [each for each in specialists if not any(request.objections(each.lead, request.spec))]
+    if tuned_ones := [each for each in able if each.lead.name == tuned]:
+        rival = tuned_ones[0].best(effort)
+        return rival if rival.is_viable else default
+    # Tuning has timed all but those that need symmetry.
+    if default.backend.name == tuned or effort in ("pad", "peel"):
+        able = [each for each in able if each.lead.needs_symmetry]
+    if not able or default.seconds < margin_seconds("shortest"):
+        return default
+    rivals = [rival for each in able if (rival := each.best(effort)).is_viable]
+    gain = margin("specialist", request.env)
+    return _cheapest([default, *rivals], default, gain, margin_seconds("least_gain"))

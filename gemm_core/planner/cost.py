@@ -82,8 +82,8 @@ def margin(change: Change, env: Environment) -> float:
     return float(max(margins[change], 0 if is_measured else margins["unmeasured"]))
 
 
-def is_worth_a_kernel(seconds: float) -> bool:
-    return bool(seconds * 1e6 >= table("costs")["margin"]["shortest"])
+def margin_seconds(name: Literal["least_gain", "shortest"]) -> float:
+    return float(table("costs")["margin"][name] / 1e6)
 
 
 # Host arrays must gain this much on a GPU: the estimates are rough, and a GPU has other users.

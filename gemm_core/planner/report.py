@@ -8,7 +8,9 @@ from types import FrameType
 from gemm_core import registry
 from gemm_core.errors import GemmWarning, IncompatibleError
 from gemm_core.findings import PlanSummary, Report, Verdict
+from gemm_core.planner.cost import limit_seconds
 from gemm_core.planner.decision import Decision, was_asked_for
+from gemm_core.planner.rules import undefined_product
 
 _log = logging.getLogger("gemm_core")
 # `gemm` goes through a wrapper of torch._dynamo's once that is loaded.
@@ -29,6 +31,9 @@ def report_of(decision: Decision) -> Report:
             for backend in registry.backends()
         ),
         plan=summary if decision.schedule else None,
+        limit_seconds=limit_seconds(spec, env)
+        if env.has_gpu and not undefined_product(spec)
+        else None,
     )
 
 

@@ -57,7 +57,7 @@ class Epilogue(NamedTuple):
 
 
 class Mirror(NamedTuple):
-    """Copies what lies below the diagonal of one row-major matrix to its place above it.
+    """Copies what lies below the diagonal of one matrix to its place above it.
 
     If it `conjugates`, the diagonal becomes real.
     """

@@ -64,7 +64,7 @@ def _decisions(request: Request) -> Iterator[tuple[Decision, int]]:
 
 def tune(request: Request) -> Tuned:
     """The request must be one that the planner accepts, for a GPU of this process."""
-    request = request._replace(views=(), symmetric=False)
+    request = request._replace(views=(), symmetry=None)
     gpu, candidates = registry.gpus().device(request.env.device), []
     # The caller may be capturing a graph, which trials are no part of.
     with gpu.activate(), gpu.outside_capture():

@@ -3,10 +3,10 @@
 import pytest
 
 from gemm_core import configure, registry
-from tests.support.calls import SUPPORTED, check_conformance
+from tests.support.calls import BACKENDS, SUPPORTED, check_conformance
 from tests.support.kinds import GPU_KINDS, HOST_KINDS, PLAIN_GPU_KINDS
 
-GPU_BACKENDS = [name for name in SUPPORTED if name != "numpy"]
+GPU_BACKENDS = [None, *BACKENDS]
 pytestmark = pytest.mark.filterwarnings("ignore::gemm_core.GemmWarning")
 
 

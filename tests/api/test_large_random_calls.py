@@ -58,7 +58,10 @@ def check_large_call(torch, rng, types, batch, m, n, k, **options):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_large_random_calls(torch, seed):
+def test_large_random_calls(request, torch, seed):
+    """Nearly each call of our own backends compiles a kernel, so they get two of the seeds."""
+    if seed > 1:
+        request.getfixturevalue("cublas_alone")
     rng, seen = np.random.default_rng(seed), Counter()
     torch.manual_seed(seed)
     while seen["ran"] < 1000:

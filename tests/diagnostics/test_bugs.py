@@ -118,6 +118,7 @@ def test_a_hit_and_a_near_miss(name, severity, env, hit, miss):
         ),
     ],
 )
+@pytest.mark.usefixtures("cublas_alone")
 def test_plans_avoid_what_they_can(name, env, fields, remedy):
     assert found(env, **fields)[name].remedy == remedy
 

@@ -97,6 +97,7 @@ def test_a_backend_gets_the_passes_that_its_own_objections_call_for():
     assert outline(GPT2, remedies=False, ignore="misaligned") == ("lt", ())
 
 
+@pytest.mark.usefixtures("cublas_alone")
 def test_cublas_bugs_and_limits_bind_no_other_backend():
     distant = GemmSpec(m=8, n=8, k=2**27, dtype="bf16", lda=2**30 + 64)
     assert outline(distant)[1] == ("tile",)

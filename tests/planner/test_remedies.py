@@ -28,7 +28,10 @@ MACHINES = [
     Environment.describe(gpu="P100", cuda="9.0"),
     Environment.describe(gpu="K80", cuda="10.2"),
 ]
-pytestmark = pytest.mark.filterwarnings("ignore::gemm_core.GemmWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::gemm_core.GemmWarning"),
+    pytest.mark.usefixtures("cublas_alone"),
+]
 
 
 def check(spec, env, effort="auto", alpha=1, beta=0):

@@ -39,8 +39,12 @@ SUPPORTED = {
     **dict.fromkeys(("gemm_ex", "gemm_ex_64"), _GEMM_EX),
     **dict.fromkeys(("sgemm_ex", "sgemm_ex_64"), _SGEMM_EX),
     **dict.fromkeys(("legacy", "legacy_64"), _LEGACY),
+    **dict.fromkeys(("tiny", "small", "decode", "thin"), (*_LEGACY[:4], *_MIXED)),
+    "syrk": _LEGACY[:4],
 }
-BACKENDS = [name for name in SUPPORTED if name not in (None, "numpy")]
+# Each call of these compiles a kernel, or needs one array twice, so they have suites of their own.
+SPECIALISTS = ("tiny", "small", "decode", "thin", "syrk")
+BACKENDS = [name for name in SUPPORTED if name not in (None, "numpy", *SPECIALISTS)]
 EVERY_PRODUCT = [
     *(
         Types(dtype, out, compute, scaled, b_dtype)

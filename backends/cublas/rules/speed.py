@@ -29,7 +29,7 @@ def slow_shape(spec: GemmSpec, env: Environment) -> Results:
                 yield warning(
                     "slow-shape",
                     "cuBLAS takes several times as long on this shape as the GPU needs",
-                    f"Call gemm_core.gemm, which runs it on the {backend.name} backend.",
+                    f"Call gemm_core.gemm, whose {backend.name} backend is made for it.",
                 )
 
 

@@ -1,12 +1,12 @@
-// Copies what lies below the diagonal of a row-major matrix to its place above it.
+// Copies what lies below the diagonal of a matrix to its place above it.
 
 #include "common.cuh"
 
 constexpr int SIDE = 32;
 
 template <class T> struct Square {
-    T* data;
-    i64 side, ld, tiles_across;
+    Strided<T> matrix;
+    i64 side, tiles_across;
 };
 
 template <class T> __device__ inline Complex<T> real_part(Complex<T> x) { return {x.re, 0}; }
@@ -20,13 +20,13 @@ template <class T, bool CONJUGATES> __global__ void __launch_bounds__(THREADS) m
     int x = threadIdx.x % SIDE;
     for (int y = threadIdx.x / SIDE; y < SIDE; y += THREADS / SIDE)
         if (top + y < p.side && left + x <= top + y)
-            tile[y][x] = p.data[(top + y) * p.ld + left + x];
+            tile[y][x] = *p.matrix.at(0, top + y, left + x);
     __syncthreads();
     for (int y = threadIdx.x / SIDE; y < SIDE; y += THREADS / SIDE) {
         i64 row = left + y, column = top + x;
         if (column >= p.side || column < row) continue;
         T value = tile[x][y];
         if constexpr (CONJUGATES) value = column == row ? real_part(value) : conjugate(value);
-        p.data[row * p.ld + column] = value;
+        *p.matrix.at(0, row, column) = value;
     }
 }

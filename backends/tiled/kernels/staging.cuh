@@ -83,11 +83,11 @@ struct Box {
     }
 
     // Starts to read the window. Zeros follow each run, and with FILLS stand for the missing runs.
-    template <int BLOCK, bool FILLS>
+    template <int BLOCK, bool FILLS, bool READ_ONCE>
     static __device__ void fetch(char* box, const Window<const T>& window) {
         constexpr int CHUNK = SKEWED ? 16 : ALIGNMENT;
         // Short or padded runs are up to a third faster through L1, and long ones a tenth slower.
-        constexpr bool THROUGH_L1 = RUN == LINE || RUN_BYTES < 1024;
+        constexpr bool THROUGH_L1 = RUN == LINE || RUN_BYTES < 1024 || !READ_ONCE;
         share_out<BLOCK, pieces(RUN_BYTES, CHUNK) + SKEWED>(window, [&](Run from, int chunk) {
             int first = chunk * CHUNK - (SKEWED ? from.skew() : 0);
             int valid = max(min(from.bytes - first, CHUNK), 0);
@@ -175,6 +175,6 @@ struct Input : Layout {
     // Past the end of k there must be zeros. What lies in other rows reaches only sums that are
     // dropped.
     template <int BLOCK> static __device__ void fetch(char* box, const Window<const T>& window) {
-        Layout::template fetch<BLOCK, !ALONG_K>(box, window);
+        Layout::template fetch<BLOCK, !ALONG_K, READ_ONCE>(box, window);
     }
 };

@@ -90,6 +90,7 @@ def test_each_code_and_its_near_misses(code, level, raises, misses):
         *(({"cuda": None, "cublas": version}, False) for version in ("12.6.1", "12.8.5", "12.9.2", "13.1.1", "13.3.0")),
     ],
 )  # fmt: skip
+@pytest.mark.usefixtures("cublas_alone")
 def test_k51_is_fixed_branch_by_branch(change, struck):
     found = [
         each for each in report(**{"m": 8, "lda": 2**30} | change).findings if each.bug == "K51"

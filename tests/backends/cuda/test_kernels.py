@@ -12,7 +12,7 @@ from tests.support.calls import pick
 
 
 @pytest.fixture(autouse=True, params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
-def _gpu(request):
+def _gpu(request, cublas_alone):
     if request.param == "stand-in":
         request.getfixturevalue("standin")
 

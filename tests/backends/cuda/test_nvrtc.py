@@ -6,17 +6,30 @@ from unittest import mock
 
 import pytest
 
-from gemm_core import DeviceError, configure
+from gemm_core import DeviceError, Environment, GemmSpec, configure, registry
 from gemm_core.backends.cuda.nvrtc import KERNELS_FOLDER, Kernel, Nvrtc, code_for, find_nvrtc
 from gemm_core.config import cache_dir
 
 INSTANCES = {
     "copy": ["copy_lines<u8, 2>", "copy_lines<u64, 1>", "transpose<u16>", "convert<float8_e4m3fn, bfloat16, 3, u32>", "convert<complex128, complex128, 5, u64>"],
     "epilogue": ["epilogue<float32, float16>", "epilogue<int32, int32>", "epilogue<int32, bfloat16>", "epilogue<complex64, complex64>", "epilogue<float64, float64>"],
+    "mirror": ["mirror<float32, 0>", "mirror<complex128, 1>"],
     "split": ["max_exponent<1>", "max_exponent<32>", "balance", "split"],
 }  # fmt: skip
 KERNELS = [Kernel(KERNELS_FOLDER / f"{file}.cu", each) for file in INSTANCES for each in INSTANCES[file]]  # fmt: skip
 BALANCE = KERNELS[-2]
+# Those of product.cu: each core, a split, and lines that must be shifted.
+SPECS = {
+    "tiny": GemmSpec(m=3, n=3, k=3, batch=10**6, dtype="c128", trans_a="C", bias=True),
+    "small": GemmSpec(m=27, n=27, k=27, batch=10**5, dtype="bf16", activation="gelu_tanh"),
+    "thin": GemmSpec(m=3, n=3, k=10**7 + 1, dtype="fp16", trans_b=True, accumulate=True),
+    "decode": GemmSpec(m=8, n=50257, k=768, dtype="bf16", trans_b=True),
+}
+
+
+def kernels_for(gpu):
+    env = Environment.describe(gpu=gpu)
+    return KERNELS + [kernel for name, spec in SPECS.items() for kernel in registry.backend_named(name).tiled(spec, env).kernels()]  # fmt: skip
 
 
 @pytest.fixture
@@ -25,15 +38,17 @@ def nvrtc():
 
 
 def test_no_kernel_is_left_out():
-    pattern = r"__global__\s+void\s+(?:__launch_bounds__\(\w+\)\s+)?(\w+)"
+    pattern = r"__global__\s+void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)"
     files = KERNELS_FOLDER.parents[1].rglob("*.cu")
     defined = {(file, name) for file in files for name in re.findall(pattern, file.read_text())}
-    assert defined == {(each.source, each.instance.partition("<")[0]) for each in KERNELS}
+    assert defined == {
+        (each.source, each.instance.partition("<")[0]) for each in kernels_for("H100")
+    }
 
 
-@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.instance)
-def test_it_compiles(nvrtc, caplog, kernel):
-    for architecture, defines in ((75, []), (90, ["OVERLAPPED_LAUNCH"])):
+@pytest.mark.parametrize(("gpu", "architecture", "defines"), [("T4", 75, []), ("A10", 86, []), ("H100", 90, ["OVERLAPPED_LAUNCH"])])  # fmt: skip
+def test_all_compile(nvrtc, caplog, gpu, architecture, defines):
+    for kernel in kernels_for(gpu):
         assert code_for(kernel, nvrtc, architecture, defines).image.startswith(b"\x7fELF")
     assert not caplog.text
 
