@@ -164,7 +164,8 @@ def symmetric() -> Iterator[Row]:
             )
             plan = _verified_plan(x.mH, x, out)
             yield {
-                "shape": f"{side} x {side} x {k} {dtype}", "plan": plan, "torch, us": times["torch"],
+                "shape": f"{side} x {side} x {k} {dtype}", "plan": plan,
+                "torch, us": times["torch"],
                 "speed-up": times["torch"] / times["gemm"], "exact": bool((out == out.mH).all()),
             }  # fmt: skip
 
@@ -196,5 +197,6 @@ def compile_times() -> Iterator[Row]:
             seconds = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
             yield {
                 "process": process, "kernels compiled": len(seconds), "in all, s": sum(seconds),
-                "median, s": statistics.median(seconds or [0]), "longest, s": max(seconds, default=0),
+                "median, s": statistics.median(seconds or [0]),
+                "longest, s": max(seconds, default=0),
             }  # fmt: skip

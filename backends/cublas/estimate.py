@@ -40,7 +40,8 @@ def _tiles(spec: GemmSpec, aligned_bytes: int) -> tuple[int, float]:
     results = spec.batch * max(round_up(spec.m, step), least) * max(round_up(spec.n, step), least)
     blocks = results / least**2
     if not is_vector:
-        return results, blocks
+        is_halved = spec.dtype == "complex128" and min(spec.m, spec.n) <= least // 2
+        return results // (1 + is_halved), blocks
     # A vector has kernels of its own, except on tensor cores.
     return results if is_narrow else spec.batch * spec.m * spec.n, max(blocks / 4, spec.batch)
 
@@ -62,8 +63,9 @@ def _microseconds(spec: GemmSpec, aligned_bytes: int, memory: float, arithmetic:
     # What misalignment adds is the kernel's time, and not the memory's.
     added = (1 / row["bandwidth"] - 1 / aligned["bandwidth"]) * min(memory, arithmetic)
     work = arithmetic * operations / rate + nbytes * (memory / aligned["bandwidth"] + added)
+    one_sum = spec.k * rows["term"] * (spec.batch > 1)
     latency = row["start"] + row["ramp"] * min(spec.k / row["ramp_k"], 1)
-    return float(latency + max(work / 1e6, blocks * rows["block"]))
+    return float(latency + max(work / 1e6, blocks * rows["block"], one_sum))
 
 
 def alignment_matters(spec: GemmSpec, env: Environment) -> bool:

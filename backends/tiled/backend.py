@@ -1,4 +1,4 @@
-"""The backends tiny, small, thin and decode: the shapes that each is for, and its configurations."""
+"""The backends tiny, small, thin and decode: each one's shapes, and its configurations."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -41,6 +41,8 @@ _CONFIGS = {
     "mma_square": Config("Mma", 128, 32, short=64, long=64),
     "mma_32k": Config("Mma", 128, 32, short=128, long=64, waves=2),
     "mma_wide": Config("Mma", 128, 32, short=256),
+    "mma_48k": Config("Mma", 128, 48, short=128, long=128, waves=2),
+    "mma_64k": Config("Mma", 256, 64, short=256, long=64, stages=1, waves=2),
     "direct_4_warps": Config("Direct", 128, 32, short=32, long=16, stages=1, waves=0),
     "direct_8_warps": Config("Direct", 256, 32, short=32, long=8, stages=1, waves=0),
     "direct_wide": Config("Direct", 256, 64, short=32, long=16, stages=1, waves=0),
@@ -49,9 +51,9 @@ _CONFIGS = {
 # fma_8k fits every GPU and every shape.
 CONFIGS_OF = {
     "tiny": ("fma_8k", "fma_16k"),
-    "small": ("fma_8k", "mma_8k", "mma_square", "mma_32k"),
+    "small": ("fma_8k", "mma_8k", "mma_square", "mma_32k", "mma_48k", "mma_64k"),
     "decode": ("fma_8k", "direct_4_warps", "direct_8_warps", "direct_wide", "direct_16_warps"),
-    "thin": ("fma_8k", "fma_16k", "fma_48k", "mma_32k", "mma_wide", "direct_4_warps"),
+    "thin": ("fma_8k", "fma_16k", "fma_48k", "mma_32k", "mma_48k", "mma_wide", "direct_4_warps"),
 }
 
 

@@ -72,13 +72,17 @@ def tiling_for(spec: GemmSpec, config: Config, multiprocessors: int) -> Tiling:
     tiles = pieces(spec.batch, matrices) * pieces(spec.m, m) * pieces(spec.n, n)
     splits = min(config.waves * multiprocessors // tiles, spec.k // (depth * config.stages))
     tile = Tiling(config.core, matrices, m, n, depth, 1, 1, 1, config.threads, config.stages)
-    tile = _with_parts(tile, sums, spec.k > depth)
+    steps = pieces(spec.k, depth * max(splits, 1))
+    tile = _with_parts(tile, sums, _coarse(min(steps, 256)) if spec.k > depth else 0)
     return tile._replace(splits=max(splits, pieces(spec.k, _LONGEST_SUM * tile.slices)))
 
 
 @lru_cache(maxsize=1024)
-def _with_parts(tile: Tiling, sums: DType, loops: bool) -> Tiling:
-    """Shares the tile among the threads or warps, in the way that takes the fewest instructions."""
+def _with_parts(tile: Tiling, sums: DType, steps: int) -> Tiling:
+    """Shares the tile among the threads or warps, in the way that takes the fewest instructions.
+
+    `steps` is about the number of a block's tiles along k, and 0 if one tile has all of k.
+    """
 
     if tile.core == "Direct":
         return tile._replace(part_m=tile.m, part_n=tile.n, slices=tile.threads // WARP)
@@ -86,13 +90,13 @@ def _with_parts(tile: Tiling, sums: DType, loops: bool) -> Tiling:
     def shared_out(part_m: int, part_n: int) -> Tiling:
         tiling = tile._replace(part_m=part_m, part_n=part_n)
         # Those that would be idle take slices of k.
-        spare = tiling.threads // (tiling.parts * tiling.lanes) if loops else 1
-        steps = tile.k // (16 if tile.core == "Mma" else 1)
-        return tiling._replace(slices=min(max(1 << spare.bit_length() >> 1, 1), steps))
+        spare = tiling.threads // (tiling.parts * tiling.lanes) if steps else 1
+        most = tile.k // (16 if tile.core == "Mma" else 1)
+        return tiling._replace(slices=min(max(1 << spare.bit_length() >> 1, 1), most))
 
     def cost(tiling: Tiling) -> tuple[bool, float]:
         warps = pieces(tiling.parts * tiling.lanes, WARP) + tiling.rounds * tiling.threads // WARP
-        storing = 0 if loops else 3 * tiling.sums / tiling.rounds
+        storing = (3 * tiling.sums + tiling.adding_slices) / (tiling.rounds * max(steps, 1))
         spills = tiling.sums * sums.size > 1.5 * _SUMS[tile.core]
         return spills, warps * (tiling.multiplying(sums) + storing + 20)
 

@@ -37,7 +37,8 @@ def _instructions(tiled: Tiled, env: Environment, multiprocessors: int) -> float
     for box in (tiled.a, tiled.b):
         step += _copies(box) * (costs["copy"] + costs["shift"] * box.is_skewed)
     ragged_runs = tiled.results.runs * (tiled.results.alignment < 16)
-    last = costs["result"] * tiling.sums * warps + costs["ragged"] * ragged_runs
+    last = (costs["result"] * tiling.sums + costs["slices"] * tiling.adding_slices) * warps
+    last += costs["ragged"] * ragged_runs
     return float(tiled.steps * step + last)
 
 
@@ -53,9 +54,6 @@ def estimate_seconds(tiled: Tiled, env: Environment) -> float:
     block = _instructions(tiled, env, multiprocessors) / costs["issue_rate"]
 
     alone = costs["alone"] * block * _SCHEDULERS * WARP / tiling.threads
-    if tiling.slices > 1:
-        rounds = pieces(tiling.matrices * tiling.m * tiling.n, tiling.threads)
-        alone += costs["slice"] * tiling.slices * rounds
     if tiling.core == "Direct":
         alone, waiting = alone + costs["read"] * tiled.steps, 0
     else:

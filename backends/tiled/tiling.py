@@ -56,6 +56,12 @@ class Tiling(NamedTuple):
         rows = self.part_m if self.core == "Fma" else round_up(self.part_m, 16)
         return self.rounds * rows * self.part_n // self.lanes
 
+    @property
+    def adding_slices(self) -> int:
+        """The instructions with which a thread adds up the slices' sums, and stores them."""
+        results = pieces(self.matrices * self.m * self.n, self.threads)
+        return results * (2 * self.slices + 40) * (self.slices > 1)
+
     def multiplying(self, sums: DType) -> float:
         """The instructions of one part for one tile, each weighted by the time that it takes."""
         down, across, depth = self.part_m, self.part_n, self.k // self.slices

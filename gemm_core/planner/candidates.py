@@ -207,7 +207,7 @@ class Family:
 def _cheapest(
     candidates: list[Candidate], default: Candidate | None, gain: float, saving: float = 0
 ) -> Candidate:
-    """Any but `default` must promise this `gain` over it, and this `saving`. The earlier wins a tie."""
+    """Any but `default` must promise this `gain` and `saving` over it. The earlier wins a tie."""
     if len(candidates) == 1:
         return candidates[0]
     costs = [

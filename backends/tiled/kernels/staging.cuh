@@ -86,8 +86,10 @@ struct Box {
     template <int BLOCK, bool FILLS, bool READ_ONCE>
     static __device__ void fetch(char* box, const Window<const T>& window) {
         constexpr int CHUNK = SKEWED ? 16 : ALIGNMENT;
-        // Short or padded runs are up to a third faster through L1, and long ones a tenth slower.
-        constexpr bool THROUGH_L1 = RUN == LINE || RUN_BYTES < 1024 || !READ_ONCE;
+        // Short or padded runs are up to a third faster through L1. Long ones are slower, and so
+        // are skewed ones, whose boxes leave L1 little room.
+        constexpr bool THROUGH_L1 =
+            !READ_ONCE || (RUN == LINE ? !SKEWED || RUN_BYTES < 128 : RUN_BYTES < 1024);
         share_out<BLOCK, pieces(RUN_BYTES, CHUNK) + SKEWED>(window, [&](Run from, int chunk) {
             int first = chunk * CHUNK - (SKEWED ? from.skew() : 0);
             int valid = max(min(from.bytes - first, CHUNK), 0);
