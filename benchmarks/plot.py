@@ -1,19 +1,35 @@
-"""Draws the manual's plot: `python -m benchmarks.plot RESULTS.json docs/speedups.png`."""
+"""Draws the manual's plots: `python -m benchmarks.plot RESULTS.json docs`."""
 
 import json
 import math
 import sys
 from pathlib import Path
+from typing import Any
 
 import matplotlib.pyplot as plt
 
 _WAYS = ("gemm", "torch.compile", "CuPy", "nvmath")
 
 
-def main(source: str, target: str) -> None:
-    results = json.loads(Path(source).read_text())
+def shares(results: dict[str, Any]) -> Any:
+    rows = results["listed_shares"]
+    figure, axes = plt.subplots(figsize=(10, 11), layout="constrained")
+    for way, marker in (("gemm", "o"), ("torch", "x"), ("jax.jit", "+")):
+        axes.scatter(
+            [row[f"share, {way}"] for row in rows], range(len(rows)), marker=marker, label=way
+        )
+    axes.set_yticks(
+        range(len(rows)), [f"{row['group']}: {row['shape']}" for row in rows], fontsize=8
+    )
+    axes.set(xlabel="share of the GPU's limit", xlim=(0, None), ylim=(len(rows), -1))
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.grid(axis="y", alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=3)
+    return figure
+
+
+def speedups(results: dict[str, Any]) -> Any:
     figure, (bars, cloud) = plt.subplots(1, 2, figsize=(12, 4.8), layout="constrained")
-    figure.suptitle(results["machine"], fontsize=10)
 
     rows = results["rivals"]
     for place, way in enumerate(_WAYS):
@@ -33,7 +49,17 @@ def main(source: str, target: str) -> None:
     cloud.set(title="200 random shapes", xscale="log", xlabel="floating-point operations")
     cloud.set(ylabel="gemm's speed against torch.mm", ylim=(0, None))
     cloud.legend()
-    figure.savefig(target, dpi=100)
+    return figure
+
+
+def main(source: str, folder: str) -> None:
+    """Those whose parts the results have."""
+    results = json.loads(Path(source).read_text())
+    for draw, parts in ((shares, {"listed_shares"}), (speedups, {"rivals", "random_shapes"})):
+        if parts <= results.keys():
+            figure = draw(results)
+            figure.suptitle(results["machine"], fontsize=10)
+            figure.savefig(Path(folder, f"{draw.__name__}.png"), dpi=100)
 
 
 if __name__ == "__main__":

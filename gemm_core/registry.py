@@ -62,7 +62,9 @@ def register_backend(backend: AnyBackend, *, replace: bool = False) -> AnyBacken
             raise OperandError(f"{backend!r} is not a Backend: it needs a valid `{member}`")
     with _lock:
         known = [other for other in _loaded().backends if other.name != instance.name]
-        if len(known) < len(_registry.backends) and not replace:
+        # A plug-in may be older than the specialist that has its name.
+        taken = {each.name for each in _registry.backends if not each.is_specialist}
+        if instance.name in taken and not replace:
             raise OperandError(
                 f"there is a backend named {instance.name!r} already: rename yours, "
                 "or pass replace=True"

@@ -30,7 +30,7 @@ _MOST_BLOCKS, _LARGEST_WORKSPACE = 2**31 - 1, 2**25
 _SHAPES = {
     "tiny": "batches with m and n up to 16, and k up to 64",
     "small": "16-bit batches with sides up to 256, from compute capability 8.0",
-    "decode": "up to 16 rows (32 if n is odd) and a 16-bit weight, from compute capability 8.0",
+    "decode": "up to 16 rows (32 for an odd n) and a 16-bit weight, from compute capability 8.0",
     "thin": "other products with a side of at most 64",
 }
 _CONFIGS = {
@@ -48,7 +48,7 @@ _CONFIGS = {
     "direct_wide": Config("Direct", 256, 64, short=32, long=16, stages=1, waves=0),
     "direct_16_warps": Config("Direct", 512, 64, short=32, long=8, stages=1, waves=0),
 }
-# fma_8k fits every GPU and every shape.
+# fma_8k needs no tensor cores, and little shared memory.
 CONFIGS_OF = {
     "tiny": ("fma_8k", "fma_16k"),
     "small": ("fma_8k", "mma_8k", "mma_square", "mma_32k", "mma_48k", "mma_64k"),
@@ -77,9 +77,10 @@ def backend_for(spec: GemmSpec, env: Environment) -> str | None:
         return "small"
     if spec.batch == 1 and min(n, k) >= 256 and _has_mma(spec, env) and _reads_directly(spec):
         # With more than 16 rows cuBLAS is as quick, unless the result is misaligned.
-        is_aligned = not misalignments(spec)
-        if is_aligned or m <= 32:
-            return "decode" if m <= 16 or not is_aligned else None
+        if not misalignments(spec):
+            return "decode" if m <= 16 else None
+        if m <= 32:
+            return "decode"
     return "thin" if min(m, n, k) <= 64 else None
 
 
@@ -115,9 +116,7 @@ class TiledBackend(BaseBackend):
 
     def objections(self, spec: GemmSpec, env: Environment) -> Iterator[Finding]:
         if not env.has_gpu:
-            yield error(
-                "no-gpu", "it needs a GPU", "Use the numpy backend, or see `gemm-doctor env`."
-            )
+            yield error("no-gpu", "it needs a GPU", "Use the numpy backend.")
         if (cuda := env.driver_cuda or env.cuda) and parse_version(cuda) < (11,):
             yield error("toolkit-too-old", f"it needs NVRTC 11.2, and this is CUDA {cuda}")
         if fault := undefined_product(spec):
@@ -133,18 +132,15 @@ class TiledBackend(BaseBackend):
             if backend_for(spec, env) != self.name:
                 yield warning("bad-argument", f"it is for {_SHAPES[self.name]}")
             if not _tilings(self.name, _at_top(spec), env):
-                yield error(
-                    "int32-overflow", "it would need too many blocks, or too much workspace"
-                )
+                yield error("int32-overflow", "it would need too many blocks or partial sums")
 
     def configs(self, spec: GemmSpec, env: Environment) -> list[str]:
         return list(_tilings(self.name, _at_top(spec), env))
 
     def tiled(self, spec: GemmSpec, env: Environment, config: str | None = None) -> Tiled:
         tilings = _tilings(self.name, _at_top(spec), env)
-        return Tiled(
-            in_layout(spec, "row"), tilings.get(config or "") or next(iter(tilings.values()))
-        )
+        tiling = tilings.get(config or "") or next(iter(tilings.values()))
+        return Tiled(in_layout(spec, "row"), tiling)
 
     def estimate(self, spec: GemmSpec, env: Environment) -> float:
         return estimate_seconds(self.tiled(spec, env), env)

@@ -36,7 +36,7 @@ def _coarse(count: int) -> int:
 
 
 def _side(extent: int, most: int, unit: int) -> int:
-    """Equal tiles of at most `most`. A long extent, as of points, does not shape them."""
+    """Equal tiles of at most `most`."""
     if extent <= most:
         return round_up(extent, unit)
     if extent > 8 * most:
@@ -54,6 +54,8 @@ def tiling_for(spec: GemmSpec, config: Config, multiprocessors: int) -> Tiling:
         config.threads * _SUMS[config.core] // sums.size,
     )
     shorter, longer = sorted((spec.m, spec.n))
+    if spec.batch == 1 and spec.trans_a == "N" and spec.m > max(spec.n, 64):
+        longer = 2**63  # It may count tokens, and each count must not compile a kernel of its own.
     short = _side(shorter, config.short, unit)
     long = _side(longer, _coarse(min(config.long, results // short)), unit)
     matrices, depth = 1, round_up(spec.k, depth_unit)
@@ -83,7 +85,6 @@ def _with_parts(tile: Tiling, sums: DType, steps: int) -> Tiling:
 
     `steps` is about the number of a block's tiles along k, and 0 if one tile has all of k.
     """
-
     if tile.core == "Direct":
         return tile._replace(part_m=tile.m, part_n=tile.n, slices=tile.threads // WARP)
 

@@ -27,12 +27,9 @@ def _instructions(tiled: Tiled, env: Environment, multiprocessors: int) -> float
     costs, spec, tiling = table("costs")["tiled"], tiled.spec, tiled.tiling
     warps, sums = tiling.threads // WARP, DTYPES[sum_dtype(spec.out_dtype)]
     step = pieces(tiling.parts * tiling.lanes, WARP) * tiling.multiplying(sums)
-    inputs = (
-        "float16" if tiling.core != "Fma" else "float64" if spec.compute == "fp64" else "float32"
-    )
-    step *= (
-        costs[tiling.core] * slowdowns(env, inputs)[1] * multiprocessors / costs["multiprocessors"]
-    )
+    plain = "float64" if spec.compute == "fp64" else "float32"
+    _, slowdown = slowdowns(env, plain if tiling.core == "Fma" else "float16")
+    step *= costs[tiling.core] * slowdown * multiprocessors / costs["multiprocessors"]
     step += costs["step"] * warps * (tiling.core != "Direct")
     for box in (tiled.a, tiled.b):
         step += _copies(box) * (costs["copy"] + costs["shift"] * box.is_skewed)

@@ -235,9 +235,8 @@ def best_candidate(
     specialists: list[Family] = []
     for backend in sorted(backends, key=lambda backend: backend.name != tuned):
         if backend.is_specialist:
-            (families if options.backend else specialists).append(
-                Family(request, backend, [backend])
-            )
+            family = Family(request, backend, [backend])
+            (families if options.backend else specialists).append(family)
         elif backend.library or backend.estimate(spec, env) is None:
             library.backends.append(backend)
         else:
@@ -265,6 +264,7 @@ def best_candidate(
 def _against_specialists(
     default: Candidate, specialists: list[Family], tuned: str | None, effort: Effort
 ) -> Candidate:
+    """They must beat the best way to call the library, which therefore decides what is refused."""
     request = default.family.request
     able = [each for each in specialists if not any(request.objections(each.lead, request.spec))]
     if tuned_ones := [each for each in able if each.lead.name == tuned]:

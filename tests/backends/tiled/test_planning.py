@@ -7,7 +7,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gemm_core import DeviceArray, Environment, GemmSpec, diagnose, gemm, plan, registry
+from gemm_core import (
+    DeviceArray,
+    Environment,
+    GemmSpec,
+    OperandError,
+    diagnose,
+    gemm,
+    plan,
+    register_backend,
+    registry,
+)
 from gemm_core.backends.tiled.backend import CONFIGS_OF
 from gemm_core.caches import clear_caches
 from gemm_core.dispatch.planning import request_for
@@ -89,6 +99,24 @@ def test_a_count_of_points_or_matrices_makes_no_new_kernel():
     counts = (2_000_000, 2_000_001, 7_654_321)
     assert len({kernels("tiny", ROTATIONS.replace(batch=each)) for each in counts}) == 1
     assert len({kernels("thin", ROTATIONS.replace(batch=1, m=each)) for each in counts}) == 1
+    tokens = GemmSpec(m=1, n=16, k=40, dtype="bf16", trans_b=True)
+    assert len({kernels("thin", tokens.replace(m=each)) for each in range(1100, 9000, 97)}) <= 3
+
+
+def test_a_plug_in_may_have_the_name_of_one_of_ours():
+    class Thin:
+        name, priority = "thin", 100
+
+        def objections(self, spec, env):
+            return []
+
+        def prepare(self, spec, env):
+            return print
+
+    register_backend(Thin)
+    assert plan(VOCABULARY.replace(n=50304), H100).backend == "thin"
+    with pytest.raises(OperandError, match="already"):
+        register_backend(Thin)
 
 
 @pytest.mark.filterwarnings("ignore::gemm_core.GemmWarning")
