@@ -57,8 +57,8 @@ class BaseBackend:
     rules: tuple[Rule, ...] = ()
     # A longer sum is cut into pieces.
     longest_k = 2**63
-    # Whether it compiles a `Size` for m. Its objections must then be thresholds on m, and its
-    # estimate must not fall as m grows, so that a range's two ends speak for all between them.
+    # Whether it compiles a `Size` for m. Its objections must then be thresholds on m, so that a
+    # range's two ends speak for all between them.
     takes_ranges = False
     # Whether it is only a quicker way for some of the shapes that the library can run.
     is_specialist = False

@@ -16,9 +16,9 @@ from gemm_core.findings import Finding, error, warning
 from gemm_core.machine.gpus import roofline
 from gemm_core.machine.versions import parse_version
 from gemm_core.planner.rules import undefined_product
-from gemm_core.runtime.executable import Executable, range_top
+from gemm_core.runtime.executable import Executable, at_range_top
 from gemm_core.runtime.steps import Multiply
-from gemm_core.spec import GemmSpec, derive, has_product, in_layout
+from gemm_core.spec import GemmSpec, has_product, in_layout
 from gemm_core.spec.alignment import misalignments
 from gemm_core.spec.dtypes import DOUBLES, DTYPES, HALVES
 
@@ -84,14 +84,7 @@ def backend_for(spec: GemmSpec, env: Environment) -> str | None:
     return "thin" if min(m, n, k) <= 64 else None
 
 
-def _at_top(spec: GemmSpec) -> GemmSpec:
-    """All m of one range get the same tiling, so that bits never depend on earlier calls."""
-    spec = in_layout(spec, "row")
-    may_vary = spec.batch == 1 and spec.trans_a == "N" and spec.m > 1
-    return derive(spec, m=range_top(int(spec.m))) if may_vary else spec
-
-
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def _tilings(name: str, spec: GemmSpec, env: Environment) -> dict[str, Tiling]:
     """Of the configurations that can run a row-major spec, the quickest first."""
     cores = {"Fma": True, "Mma": (has_mma := _has_mma(spec, env))}
@@ -131,14 +124,18 @@ class TiledBackend(BaseBackend):
         elif has_product(spec):
             if backend_for(spec, env) != self.name:
                 yield warning("bad-argument", f"it is for {_SHAPES[self.name]}")
-            if not _tilings(self.name, _at_top(spec), env):
+            if not self._tilings(spec, env):
                 yield error("int32-overflow", "it would need too many blocks or partial sums")
 
+    def _tilings(self, spec: GemmSpec, env: Environment) -> dict[str, Tiling]:
+        """All m of one range get the same, so that bits never depend on earlier calls."""
+        return _tilings(self.name, in_layout(at_range_top(spec), "row"), env)
+
     def configs(self, spec: GemmSpec, env: Environment) -> list[str]:
-        return list(_tilings(self.name, _at_top(spec), env))
+        return list(self._tilings(spec, env))
 
     def tiled(self, spec: GemmSpec, env: Environment, config: str | None = None) -> Tiled:
-        tilings = _tilings(self.name, _at_top(spec), env)
+        tilings = self._tilings(spec, env)
         tiling = tilings.get(config or "") or next(iter(tilings.values()))
         return Tiled(in_layout(spec, "row"), tiling)
 

@@ -79,7 +79,7 @@ def tiling_for(spec: GemmSpec, config: Config, multiprocessors: int) -> Tiling:
     return tile._replace(splits=max(splits, pieces(spec.k, _LONGEST_SUM * tile.slices)))
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def _with_parts(tile: Tiling, sums: DType, steps: int) -> Tiling:
     """Shares the tile among the threads or warps, in the way that takes the fewest instructions.
 

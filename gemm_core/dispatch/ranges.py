@@ -1,7 +1,8 @@
 """Executables for a range of m, as a model needs whose number of tokens keeps changing.
 
 Both ends of a range are planned. If they make the same steps but for their sizes, then so does
-every m between them, so a result's bits never depend on which calls came before.
+every m between them, since the planner weighs its estimates at the top. So a result's bits never
+depend on which calls came before.
 """
 
 from itertools import islice
@@ -112,12 +113,8 @@ def compile_range(
     (low_lowering, low, low_steps), (lowering, high, steps) = (
         _plan(key.at(end)) for end in (rows[0], rows[-1])
     )
-    # No estimate falls as m grows, so one that wins at the top by this much wins throughout.
-    clear = len(low.contests) == len(high.contests) and all(
-        won <= lost for (won, _), (_, lost) in zip(high.contests, low.contests, strict=True)
-    )
     ends = [(each.findings, each.remedies, list(each.backends.values())) for each in (low, high)]
-    if not (clear and high.schedule and steps and ends[0] == ends[1] and len(rows) > 1):
+    if not (high.schedule and steps and ends[0] == ends[1] and len(rows) > 1):
         return None
     try:
         before, steps = _following(

@@ -9,15 +9,15 @@ from gemm_core import registry
 from gemm_core.backend import BaseBackend
 from gemm_core.environment import Environment
 from gemm_core.findings import Finding, error
-from gemm_core.planner.cost import Change, margin, margin_seconds, schedule_seconds
+from gemm_core.planner.cost import Change, margin, schedule_seconds
 from gemm_core.planner.options import Options
 from gemm_core.planner.panels import Direct, Panels
 from gemm_core.planner.passes import EPILOGUE_PASSES, PASSES, unfuse
 from gemm_core.planner.peel import Peeled
 from gemm_core.planner.recipe import Effort, PassContext, Recipe, Schedule, plain_recipe
-from gemm_core.planner.rules import all_rules, run_rules, undefined_product
+from gemm_core.planner.rules import run_rules, undefined_product
 from gemm_core.planner.split import split
-from gemm_core.planner.symmetry import Mirrored, Symmetry
+from gemm_core.planner.symmetry import Symmetry
 from gemm_core.runtime.steps import Multiply
 from gemm_core.spec import GemmSpec, has_product
 from gemm_core.spec.alignment import misalignments
@@ -65,8 +65,7 @@ class Candidate(NamedTuple):
     cures: dict[str, str]
     # What its multiplies still have.
     findings: list[Finding]
-    # For each comparison that it has won, its seconds and the runner-up's.
-    contests: tuple[tuple[float, float], ...] = ()
+    effort: Effort
 
     @property
     def backend(self) -> BaseBackend:
@@ -144,7 +143,7 @@ class Family:
         if (ordinary and spec.compute != "fp32_split") or (
             not has_product(spec) or undefined_product(spec)
         ):
-            return Candidate(self, schedule, [backend], (), {}, findings)
+            return Candidate(self, schedule, [backend], (), {}, findings, effort)
 
         recipe = plain_recipe(spec, views, max(limit - reserved, limit // 4))
         context = PassContext(
@@ -168,7 +167,7 @@ class Family:
             if finding.severity == "error":
                 cures.pop(subject(finding), None)
         backends = list(map(self._select, schedule.specs))
-        return Candidate(self, schedule, backends, tuple(remedies), cures, context.findings)
+        return Candidate(self, schedule, backends, tuple(remedies), cures, context.findings, effort)
 
     def _adopt(
         self, recipe: Recipe, name: str, context: PassContext, cures: dict[str, str]
@@ -198,13 +197,13 @@ class Family:
         others = [each for each in map(self.candidate, efforts) if each.remedies != plain.remedies]
         if viable := [each for each in (plain, *others) if each.is_viable]:
             change: Change = "split" if spec.compute == "fp32_split" else "remedy"
-            return _cheapest(viable, plain, margin(change, env))
+            return cheapest(viable, plain, margin(change, env))
         # A pass for speed may need more than the backend can do.
         direct = self.candidate("direct")
         return direct if direct.is_viable else plain
 
 
-def _cheapest(
+def cheapest(
     candidates: list[Candidate], default: Candidate | None, gain: float, saving: float = 0
 ) -> Candidate:
     """Any but `default` must promise this `gain` and `saving` over it. The earlier wins a tie."""
@@ -213,68 +212,4 @@ def _cheapest(
     costs = [
         each.seconds if each is default else each.seconds * gain + saving for each in candidates
     ]
-    lowest, next_lowest = sorted(costs)[:2]
-    winner = candidates[costs.index(lowest)]
-    return winner._replace(contests=(*winner.contests, (lowest, next_lowest)))
-
-
-def best_candidate(
-    request: Request, tuned: str | None, effort: Effort, findings: list[Finding]
-) -> Candidate:
-    """`tuned` names a backend to take if it can run. `findings` are those of all the rules."""
-    spec, env, options = request[:3]
-    backends = (
-        (registry.backend_named(options.backend),)
-        if options.backend is not None
-        else registry.backends()
-    )
-    library = Family(request, registry.library_for(env), [])
-    if library.rules == all_rules():
-        library.checked[spec] = findings
-    families = [library]
-    specialists: list[Family] = []
-    for backend in sorted(backends, key=lambda backend: backend.name != tuned):
-        if backend.is_specialist:
-            family = Family(request, backend, [backend])
-            (families if options.backend else specialists).append(family)
-        elif backend.library or backend.estimate(spec, env) is None:
-            library.backends.append(backend)
-        else:
-            families.append(Family(request, backend, [backend]))
-    candidates = [family.best(effort) for family in families if family.backends]
-    viable = [each for each in candidates if each.is_viable]
-    first, *others = (
-        [each for each in viable if each.backend.name == tuned] or viable or candidates[:1]
-    )
-    default, gain = first if first.family is library else None, margin("backend", env)
-    if not (viable and has_product(spec)):
-        return first
-    if others and default and not default.backend.library:  # A plug-in that gives no estimate.
-        return max(default, _cheapest(others, None, gain), key=lambda each: each.backend.priority)
-    winner = _cheapest([first, *others], default, gain)
-    if options.remedies and not options.backend and winner.backend.library:
-        winner = _against_specialists(winner, specialists, tuned, effort)
-    wants_mirror = winner.backend.needs_symmetry or (options.remedies and not options.backend)
-    if request.symmetry and request.can_mirror and wants_mirror:
-        mirrored = Mirrored(winner.schedule, spec, request.views, request.symmetry)
-        return winner._replace(schedule=mirrored)
-    return winner
-
-
-def _against_specialists(
-    default: Candidate, specialists: list[Family], tuned: str | None, effort: Effort
-) -> Candidate:
-    """They must beat the best way to call the library, which therefore decides what is refused."""
-    request = default.family.request
-    able = [each for each in specialists if not any(request.objections(each.lead, request.spec))]
-    if tuned_ones := [each for each in able if each.lead.name == tuned]:
-        rival = tuned_ones[0].best(effort)
-        return rival if rival.is_viable else default
-    # Tuning has timed all but those that need symmetry.
-    if default.backend.name == tuned or effort in ("pad", "peel"):
-        able = [each for each in able if each.lead.needs_symmetry]
-    if not able or default.seconds < margin_seconds("shortest"):
-        return default
-    rivals = [rival for each in able if (rival := each.best(effort)).is_viable]
-    gain = margin("specialist", request.env)
-    return _cheapest([default, *rivals], default, gain, margin_seconds("least_gain"))
+    return candidates[costs.index(min(costs))]

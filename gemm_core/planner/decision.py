@@ -7,10 +7,10 @@ from gemm_core.findings import Finding, Unchecked, error
 from gemm_core.planner.candidates import (
     Family,
     Request,
-    best_candidate,
     fits,
     subject,
 )
+from gemm_core.planner.choice import best_candidate
 from gemm_core.planner.recipe import Effort, Schedule
 from gemm_core.planner.rules import run_rules
 from gemm_core.spec import GemmSpec
@@ -40,7 +40,6 @@ class Decision(NamedTuple):
     backends: dict[GemmSpec, BaseBackend]
     backend: str
     remedies: tuple[str, ...]
-    contests: tuple[tuple[float, float], ...]
 
 
 def was_asked_for(finding: Finding, spec: GemmSpec) -> bool:
@@ -54,7 +53,7 @@ def decide(request: Request, choice: Choice = Choice()) -> Decision:  # noqa: B0
     spec, env, options = request[:3]
     found, unchecked = run_rules(spec, env)
     candidate = best_candidate(request, choice.backend, choice.effort, found)
-    family, schedule, backends, remedies, cures, left, contests = candidate
+    family, schedule, backends, remedies, cures, left, _ = candidate
     name = candidate.backend.name if all(backends) else ""
 
     binding = family.check(spec)
@@ -83,7 +82,7 @@ def decide(request: Request, choice: Choice = Choice()) -> Decision:  # noqa: B0
         request, choice, tuple(findings), tuple(unchecked), tuple(refusals),
         schedule if name and not refusals else None,
         {each: backend for each, backend in zip(specs, backends, strict=True) if backend},
-        name, remedies, contests,
+        name, remedies,
     )  # fmt: skip
 
 

@@ -66,6 +66,12 @@ def range_top(m: int) -> int:
     return round_up(m, range_width(m))
 
 
+def at_range_top(spec: GemmSpec) -> GemmSpec:
+    """With the largest m of its range, if it is of a form that can have one."""
+    may_vary = (spec.layout, spec.batch, spec.trans_a) == ("row", 1, "N") and spec.m > 1
+    return derive(spec, m=range_top(int(spec.m))) if may_vary else spec
+
+
 class Owned(int):
     """An address that keeps its memory alive."""
 

@@ -127,6 +127,18 @@ def test_a_range_is_planned_as_each_of_its_sizes_would_be(standin):
     assert shared > 150
 
 
+@pytest.mark.filterwarnings("ignore::gemm_core.GemmWarning")
+@pytest.mark.parametrize(("n", "k"), [(50257, 768), (4099, 1024), (16, 4096)])
+def test_candidates_that_are_close_still_leave_ranges(standin, n, k):
+    b, params = DeviceArray((n, k), "bf16").mT, MatmulParams()
+    with mock.patch.object(cache, "_prepare", wraps=cache._prepare) as exact:
+        for m in range(513, 4096, 37):
+            call = validate(Arguments({"a": DeviceArray((m, k), "bf16"), "b": b}), Options())
+            cache.prepared_for(signature_of(call, params, Options(), Environment.current()))
+    # Of 97: the first in each of 12 ranges, and one range whose panels outgrow the scratch limit.
+    assert exact.call_count < 20
+
+
 def test_a_range_changes_nothing_that_reaches_cublas(standin):
     """Among few shapes, so that many calls fall in one, rightly or wrongly."""
     rng, calls = np.random.default_rng(0), []
