@@ -139,3 +139,8 @@ def is_live_gpu(env: Environment) -> bool:
     """Whether `env` is a GPU of this process, and not a description or another's snapshot."""
     index = env.device
     return index is not None and 0 <= index < gpus().count() and env == gpus().environment(index)
+
+
+def lacks_nvrtc(env: Environment) -> bool:
+    """A machine that is only described is taken to have it."""
+    return is_live_gpu(env) and not gpus().device(env.device).can_compile()

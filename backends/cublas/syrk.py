@@ -31,11 +31,13 @@ class Syrk(BaseBackend):
         yield from type_objections(spec, env)
         is_mirrored = spec.lda == spec.ldb and (spec.trans_a == "N") != (spec.trans_b == "N")
         if not (may_be_symmetric(spec) and is_mirrored):
-            yield error("bad-argument", "it takes x.T @ x or x @ x.T alone, in 32 bits or more")
+            yield error("bad-argument", "it takes a plain x.T @ x or x @ x.T, in 32 bits or more")
             return
         yield from lacks(_routine(spec), (9,), env)
-        if spec.compute == "tf32" or spec.algo is not None:
-            yield error("bad-argument", "it takes no algo, and no TF32", "Use the gemm_ex backend.")
+        if spec.compute not in ("fp32", "fp64") or spec.algo is not None:
+            yield error(
+                "bad-argument", "it takes no algo, tf32 or fp32_split", "Use the gemm_ex backend."
+            )
         if sizes := limits.oversized(spec):
             yield error("bad-argument", f"{', '.join(sizes)} does not fit its 32-bit arguments")
 

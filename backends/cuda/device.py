@@ -73,6 +73,9 @@ class CudaGpu(Context):
         self._thread = _PerThread()
         self._has_ids = call("cuDriverGetVersion") >= _FIRST_STREAM_IDS
 
+    def can_compile(self) -> bool:
+        return self.launcher.compiler() is not None
+
     def compile(self, step: KernelStep) -> list[Launch]:
         return launches_for(step, self.launcher)
 

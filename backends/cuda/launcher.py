@@ -31,8 +31,11 @@ class Launcher:
         self._overlaps = major >= 9 and self._cuda >= (12, 3)
         self._functions: dict[Kernel, int] = {}
 
+    def compiler(self) -> nvrtc.Nvrtc | None:
+        return nvrtc.find_nvrtc(self._cuda, self._architecture)
+
     def _load(self, kernel: Kernel) -> int:
-        compiler = nvrtc.find_nvrtc(self._cuda, self._architecture)
+        compiler = self.compiler()
         if compiler is None:
             raise CompileError(
                 "this call needs a kernel of ours, but no NVRTC that suits the driver and the GPU "

@@ -48,7 +48,6 @@ _CONFIGS = {
     "direct_wide": Config("Direct", 256, 64, short=32, long=16, stages=1, waves=0),
     "direct_16_warps": Config("Direct", 512, 64, short=32, long=8, stages=1, waves=0),
 }
-# fma_8k needs no tensor cores, and little shared memory.
 CONFIGS_OF = {
     "tiny": ("fma_8k", "fma_16k"),
     "small": ("fma_8k", "mma_8k", "mma_square", "mma_32k", "mma_48k", "mma_64k"),
@@ -91,16 +90,21 @@ def _tilings(name: str, spec: GemmSpec, env: Environment) -> dict[str, Tiling]:
     cores["Direct"] = has_mma and _reads_directly(spec)
     multiprocessors = roofline(env.gpu, env.capability).multiprocessors
     shared_bytes = _SHARED_BYTES if (env.capability or ()) >= (8, 0) else PLAIN_SHARED_BYTES
-    found = {}
-    for label in CONFIGS_OF[name]:
-        if cores[(config := _CONFIGS[label]).core]:
-            tiled = Tiled(spec, tiling_for(spec, config, multiprocessors))
+    configs = {label: _CONFIGS[label] for label in CONFIGS_OF[name] if cores[_CONFIGS[label].core]}
+    # Very short lines are mostly padding in shared memory, and fit only with a smaller budget.
+    for share in (1, 1 / 4, 1 / 32):
+        found = {}
+        for label, config in configs.items():
+            budget = config._replace(kilobytes=config.kilobytes * share)
+            tiled = Tiled(spec, tiling_for(spec, budget, multiprocessors))
             if (
                 tiled.shared_bytes <= shared_bytes
                 and tiled.blocks <= _MOST_BLOCKS
                 and tiled.workspace_bytes <= _LARGEST_WORKSPACE
             ):
                 found[label] = estimate_seconds(tiled, env), tiled.tiling
+        if found:
+            break
     return {label: found[label][1] for label in sorted(found, key=found.__getitem__)}
 
 
@@ -110,8 +114,8 @@ class TiledBackend(BaseBackend):
     def objections(self, spec: GemmSpec, env: Environment) -> Iterator[Finding]:
         if not env.has_gpu:
             yield error("no-gpu", "it needs a GPU", "Use the numpy backend.")
-        if (cuda := env.driver_cuda or env.cuda) and parse_version(cuda) < (11,):
-            yield error("toolkit-too-old", f"it needs NVRTC 11.2, and this is CUDA {cuda}")
+        if (cuda := env.driver_cuda or env.cuda) and parse_version(cuda) < (11, 4):
+            yield error("toolkit-too-old", f"it needs CUDA 11.4, and this is {cuda}")
         if fault := undefined_product(spec):
             yield fault
         elif spec.dtype not in _DTYPES or spec.scaling:
@@ -124,6 +128,8 @@ class TiledBackend(BaseBackend):
         elif has_product(spec):
             if backend_for(spec, env) != self.name:
                 yield warning("bad-argument", f"it is for {_SHAPES[self.name]}")
+            if registry.lacks_nvrtc(env):
+                yield error("library-missing", "it needs NVRTC", "Install the cu12 or cu13 extra.")
             if not self._tilings(spec, env):
                 yield error("int32-overflow", "it would need too many blocks or partial sums")
 

@@ -20,7 +20,7 @@ class Config(NamedTuple):
     core: Core
     threads: int
     # Shared memory for the inputs of all stages, or for the results, before any padding.
-    kilobytes: int
+    kilobytes: float
     # The tile's largest extent along the shorter of m and n, and along the longer if k is cut.
     short: int = 64
     long: int = 32
@@ -48,9 +48,9 @@ def tiling_for(spec: GemmSpec, config: Config, multiprocessors: int) -> Tiling:
     """For a row-major spec."""
     size, sums = DTYPES[spec.dtype].size, DTYPES[sum_dtype(spec.out_dtype)]
     unit, depth_unit = (1, 1) if config.core == "Fma" else (8, 16)
-    inputs = config.kilobytes * 1024 // size
+    inputs = int(config.kilobytes * 1024) // size
     results = min(
-        config.kilobytes * 1024 // DTYPES[spec.out_dtype].size,
+        int(config.kilobytes * 1024) // DTYPES[spec.out_dtype].size,
         config.threads * _SUMS[config.core] // sums.size,
     )
     shorter, longer = sorted((spec.m, spec.n))

@@ -186,7 +186,8 @@ def _is_serious(code: str, findings: list[Finding]) -> bool:
 def _lost_microseconds(spec: GemmSpec, findings: list[Finding]) -> float:
     codes = {each.code for each in findings}
     if "slow-shape" in codes:
-        return (estimate_seconds(spec, Environment()) - limit_seconds(spec, Environment())) * 1e6
+        h200 = Environment()
+        return max(estimate_seconds(spec, h200) - limit_seconds(spec, h200), 0) * 1e6
     if not has_product(spec) or not codes & {"misaligned", "bad-layout"}:
         return 0.0
     best = gemm_time(spec)

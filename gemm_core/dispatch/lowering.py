@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from gemm_core import registry
 from gemm_core.config import settings
 from gemm_core.dispatch.arguments import result_dtype
 from gemm_core.dispatch.signature import MatmulParams, Signature
@@ -55,9 +56,8 @@ class Lowering(NamedTuple):
 
     def request(self, signature: Signature) -> Request:
         env, options, limit = signature.env, signature.options, settings.scratch_limit
-        return Request(
-            self.spec, env, options, limit, self.views, self.scratch_bytes, self.symmetry
-        )
+        symmetry = None if self.symmetry and registry.lacks_nvrtc(env) else self.symmetry
+        return Request(self.spec, env, options, limit, self.views, self.scratch_bytes, symmetry)
 
     def around(self, before: Executable, body: Executable) -> Executable:
         """The whole call, given its compiled first steps and the executable of its spec."""

@@ -26,7 +26,8 @@ def decision_for(request: Request) -> Decision:
     """The planner's decision, with what tuning knows, or finds out now if asked to."""
     choice = tuned_choice(request)
     wanted = choice is None and request.options.tune and registry.is_live_gpu(request.env)
-    if wanted and (schedule := decide(request).schedule) and schedule.specs:
+    # Trials have a and b apart.
+    if wanted and (schedule := decide(request._replace(symmetry=None)).schedule) and schedule.specs:
         choice = tune(request).winner.choice
     return decide(request, choice) if choice else decide(request)
 

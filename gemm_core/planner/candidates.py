@@ -25,6 +25,7 @@ from gemm_core.spec.regions import Region
 
 # In `Request.failed`, this stands for our copy, epilogue and split kernels.
 KERNELS = "our kernels"
+_NEEDS_SYMMETRY = "it needs one GPU array as both a and b, a real alpha, and NVRTC"
 _SEVERITIES = ("info", "warning", "error")
 
 
@@ -48,11 +49,13 @@ class Request(NamedTuple):
 
     def objections(self, backend: BaseBackend, spec: GemmSpec) -> Iterator[Finding]:
         """To `spec`, which is its own or that of a part of it."""
-        is_whole = spec == self.spec and not self.views
-        if backend.needs_symmetry and not (self.can_mirror and is_whole) and self.env.has_gpu:
-            yield error("bad-argument", "it needs one array as a and b, as in x.T @ x, and NVRTC")
-        else:
-            yield from backend.objections(spec, self.env)
+        objects = False
+        for objection in backend.objections(spec, self.env):
+            objects = True
+            yield objection
+        if backend.needs_symmetry and has_product(self.spec) and not objects:
+            if not (self.can_mirror and spec == self.spec and not self.views):
+                yield error("bad-argument", _NEEDS_SYMMETRY)
 
 
 class Candidate(NamedTuple):
@@ -91,6 +94,11 @@ class Candidate(NamedTuple):
 def fits(finding: Finding) -> bool:
     """Whether it is about sizes, which a backend with no objection takes, as the _64 calls do."""
     return finding.code == "int32-overflow" and finding.severity == "error"
+
+
+def _is_slow(finding: Finding, options: Options) -> bool:
+    is_warning = (finding.code, finding.severity) == ("misaligned", "warning")
+    return is_warning and not options.ignores(finding)
 
 
 def subject(finding: Finding) -> str:
@@ -138,7 +146,7 @@ class Family:
         findings, backend = self.check(spec), self._select(spec)
         if not (has_product(spec) or backend or undefined_product(spec)):
             # With nothing to multiply any backend will do, if the types make sense at all.
-            backend = self._select(GemmSpec(m=1, n=1, k=1, dtype="float32"))
+            backend = self._select(GemmSpec(m=2, n=2, k=2, dtype="float32", trans_b="T"))
         ordinary = backend and not (findings or views) and spec.k <= self.lead.longest_k
         if (ordinary and spec.compute != "fp32_split") or (
             not has_product(spec) or undefined_product(spec)
@@ -197,6 +205,9 @@ class Family:
         others = [each for each in map(self.candidate, efforts) if each.remedies != plain.remedies]
         if viable := [each for each in (plain, *others) if each.is_viable]:
             change: Change = "split" if spec.compute == "fp32_split" else "remedy"
+            if options.strict and any(_is_slow(each, options) for each in plain.findings):
+                # The plain call would be refused, so a remedy need not gain anything.
+                viable = [each for each in viable if each is not plain] or viable
             return cheapest(viable, plain, margin(change, env))
         # A pass for speed may need more than the backend can do.
         direct = self.candidate("direct")

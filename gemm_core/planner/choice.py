@@ -28,15 +28,13 @@ def best_candidate(
 
 def _has_rivals(request: Request, findings: list[Finding]) -> bool:
     """Whether estimates may decide between built-in candidates."""
-    spec = request.spec
-    return (request.options.remedies and request.env.has_gpu and has_product(spec)) and (
-        spec.compute == "fp32_split"
-        or any(finding.code == "misaligned" for finding in findings)
-        or any(
-            backend.is_specialist and not any(request.objections(backend, spec))
-            for backend in registry.backends()
-        )
-    )
+    spec, env, options = request[:3]
+    if not (options.remedies and env.has_gpu and has_product(spec)):
+        return False
+    if spec.compute == "fp32_split" or any(finding.code == "misaligned" for finding in findings):
+        return True
+    specialists = (each for each in registry.backends() if each.is_specialist)
+    return not (options.backend or all(any(request.objections(e, spec)) for e in specialists))
 
 
 def _as_at_range_top(request: Request) -> Candidate | None:

@@ -10,7 +10,7 @@ from gemm_core.environment import Environment
 from gemm_core.machine.gpus import roofline
 from gemm_core.planner.recipe import Schedule
 from gemm_core.runtime.steps import Multiply, regions_in
-from gemm_core.spec import GemmSpec, stored
+from gemm_core.spec import GemmSpec, has_product, stored
 from gemm_core.spec.alignment import tensor_core_inputs
 from gemm_core.spec.dtypes import DOUBLES, DTYPES, FP8
 
@@ -39,7 +39,7 @@ def bytes_moved(spec: GemmSpec) -> int:
         (spec.batch if each.stride else 1) * each.lines * each.width * each.itemsize
         for each in stored(spec)
     )
-    return a + b + out * (1 + spec.accumulate)
+    return (a + b) * has_product(spec) + out * (1 + spec.accumulate)
 
 
 def memory_rate(env: Environment) -> float:
@@ -52,7 +52,8 @@ def limit_seconds(spec: GemmSpec, env: Environment) -> float:
     """The roofline's time: an empty kernel's, and the longer of memory's and arithmetic's."""
     limit, name = table("costs")["limit"], rate_name(spec)
     rate = roofline(env.gpu, env.capability).rates[name] * limit["arithmetic"][name]
-    arithmetic = _teraflops(spec.batch * spec.m * spec.n * spec.k, spec.dtype) / rate
+    terms = spec.k * (3 if spec.compute == "fp32_split" else 1)
+    arithmetic = _teraflops(spec.batch * spec.m * spec.n * terms, spec.dtype) / rate
     return float(limit["start"] / 1e6 + max(bytes_moved(spec) / memory_rate(env), arithmetic))
 
 

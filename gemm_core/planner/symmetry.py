@@ -16,7 +16,7 @@ _DTYPES = ("float32", "complex64", *DOUBLES)
 
 def may_be_symmetric(spec: GemmSpec) -> bool:
     is_plain = spec.batch == 1 and not (spec.accumulate or spec.bias or spec.scaling)
-    return spec.m == spec.n and is_plain and spec.dtype in _DTYPES and has_product(spec)
+    return spec.m == spec.n > 1 and is_plain and spec.dtype in _DTYPES and has_product(spec)
 
 
 def symmetry_of(spec: GemmSpec, a: Region, b: Region) -> Symmetry | None:

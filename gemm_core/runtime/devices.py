@@ -60,6 +60,9 @@ class Gpu(Device, Protocol):
     # What `hold` still keeps, the oldest first: each as a CUevent, and the owners.
     held: deque[tuple[int, object]]
 
+    def can_compile(self) -> bool:
+        """Whether there is an NVRTC for our kernels."""
+
     def address_of(self, routine: str) -> int:
         """That of one of the driver's functions."""
 

@@ -14,7 +14,7 @@ from gemm_core.environment import Environment
 from gemm_core.machine import cores
 from gemm_core.planner.candidates import Request
 from gemm_core.planner.cost import HostRates
-from gemm_core.planner.decision import Choice
+from gemm_core.planner.decision import Choice, decide
 from gemm_core.planner.recipe import Effort
 from gemm_core.spec import GemmSpec, derive
 
@@ -38,6 +38,8 @@ class Entry(BaseModel):
     # Older entries have this in its stead: a place among the backend's configurations, from 1.
     variant: NonNegativeInt = 0
     effort: Effort
+    # Older entries were timed without the backends that have kernels of our own.
+    own_kernels: bool = False
 
     @property
     def key(self) -> _Key:
@@ -72,6 +74,7 @@ class _File(BaseModel):
 class _Tuned(NamedTuple):
     choices: dict[_Key, Choice]
     host_rates: HostRates | None
+    without_own_kernels: frozenset[_Key]
 
 
 _loaded: Cache[tuple[str | None, str | None], _Tuned] = Cache(64)
@@ -106,10 +109,13 @@ def _tuned(env: Environment) -> _Tuned:
     if tuned := _loaded.get(machine):
         return tuned
     file = _read(env)
-    choices = {each.key: each.choice for each in file.entries if isinstance(each, Entry)}
+    entries = [each for each in file.entries if isinstance(each, Entry)]
+    unsaved = _unsaved.get(machine, {})
+    choices = {each.key: each.choice for each in entries} | unsaved
+    older = frozenset(each.key for each in entries if not each.own_kernels).difference(unsaved)
     rates = file.host.get(str(cores()))
     host_rates = HostRates(**rates.model_dump()) if isinstance(rates, _Rates) else None
-    return _loaded.keep(machine, _Tuned(choices | _unsaved.get(machine, {}), host_rates))
+    return _loaded.keep(machine, _Tuned(choices, host_rates, older))
 
 
 def tuned_host_rates(env: Environment) -> HostRates | None:
@@ -117,7 +123,14 @@ def tuned_host_rates(env: Environment) -> HostRates | None:
 
 
 def tuned_choice(request: Request) -> Choice | None:
-    return None if request.env.device is None else _tuned(request.env).choices.get(_key(request))
+    if request.env.device is None:
+        return None
+    tuned, key = _tuned(request.env), _key(request)
+    if key in tuned.without_own_kernels:
+        untuned = decide(request._replace(symmetry=None)).backends.values()
+        if any(backend.is_specialist for backend in untuned):
+            return None
+    return tuned.choices.get(key)
 
 
 def has_tuned_relatives(spec: GemmSpec, env: Environment) -> bool:
@@ -129,7 +142,9 @@ def remember(request: Request, choice: Choice, seconds: float) -> bool:
     """Add a winner to the file. False if that cannot be written."""
     env, key = request.env, _key(request)
     fields = {"spec": request.spec.model_dump(), "named": key[1], "remedies": key[2]}
-    entry = Entry.model_validate({**fields, **choice._asdict(), "seconds": seconds})
+    entry = Entry.model_validate(
+        {**fields, **choice._asdict(), "own_kernels": True, "seconds": seconds}
+    )
 
     def add(file: _File) -> None:
         others = [each for each in file.entries if not isinstance(each, Entry) or each.key != key]

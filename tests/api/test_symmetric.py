@@ -65,9 +65,13 @@ def test_what_is_added_is_not_mirrored(machine):
 
 def test_syrk_needs_one_array(standin):
     x, y = (DeviceArray.from_numpy(np.ones((8, 8), "f4")) for _ in range(2))
-    with pytest.raises(IncompatibleError, match="one array"):
+    with pytest.raises(IncompatibleError, match="one GPU array"):
         gemm(x, y, trans_a=True, backend="syrk")
-    with pytest.raises(IncompatibleError, match="one array"):
+    with pytest.raises(IncompatibleError, match="plain"):
+        gemm(x, x, trans_a=True, c=y, backend="syrk")
+    assert (gemm(x, x, trans_a=True, backend="syrk", tune=True).to_numpy() == 8).all()
+    assert not gemm(x, x, trans_a=True, backend="syrk", alpha=0).to_numpy().any()
+    with pytest.raises(IncompatibleError, match="one GPU array"):
         plan(GemmSpec(m=8, n=8, k=8, dtype="fp32", trans_a=True), backend="syrk")
 
 
@@ -81,7 +85,8 @@ def test_the_choice(standin, k, side, backend):
     assert plan_for(x, x, trans_a=True, remedies=False).backend == "lt"
 
 
-def test_with_no_nvrtc_it_is_a_plain_product(standin):
+def test_with_no_nvrtc_it_is_a_plain_product(standin, caplog):
     standin.install(nvrtc=False)
     x = DeviceArray.from_numpy(np.ones((8, 8), "f4"))
     assert (gemm(x, x, trans_a=True).to_numpy() == 8).all()
+    assert not caplog.text

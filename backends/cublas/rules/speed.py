@@ -4,12 +4,11 @@ from gemm_core import registry
 from gemm_core.backends.cublas.estimate import estimate_seconds
 from gemm_core.environment import Environment
 from gemm_core.findings import warning
-from gemm_core.planner.cost import limit_seconds
+from gemm_core.planner.cost import limit_seconds, margin
 from gemm_core.planner.rules import Results, RuleText, undefined_product
 from gemm_core.spec import GemmSpec, has_product
 
-# A warning needs cuBLAS to take this many times the limit, and half as many times our kernel's
-# time. It must also lose this many seconds.
+# A warning needs cuBLAS to take this many times the limit, and our kernel to save this much.
 _SLOWDOWN, _LOST_TIME = 2.5, 20e-6
 
 
@@ -24,7 +23,7 @@ def slow_shape(spec: GemmSpec, env: Environment) -> Results:
             backend.needs_symmetry or any(backend.objections(spec, env))
         ):
             ours = backend.estimate(spec, env)
-            if ours and direct > max(_SLOWDOWN / 2 * ours, ours + _LOST_TIME):
+            if ours and direct > ours * margin("specialist", env) + _LOST_TIME:
                 # It has no figure, so that it is the same over a range of m.
                 yield warning(
                     "slow-shape",

@@ -1,5 +1,6 @@
 """When the planner takes a kernel of ours, and what the doctor says of it."""
 
+import json
 import warnings
 
 import numpy as np
@@ -21,7 +22,9 @@ from gemm_core import (
 from gemm_core.backends.tiled.backend import CONFIGS_OF
 from gemm_core.caches import clear_caches
 from gemm_core.dispatch.planning import request_for
+from gemm_core.planner.decision import Choice
 from gemm_core.planner.options import Options
+from gemm_core.tuning.cache import cache_path, remember
 from gemm_core.tuning.search import tune
 from tests.diagnostics.support import lt_line
 from tests.support.doctor import doctor, doctor_json
@@ -89,6 +92,7 @@ def test_a_tiling_covers_the_product_and_fits_the_gpu(sizes, dtype, trans_a, tra
         assert tiled.down * tiled.tiling.m >= m and tiled.across * tiled.tiling.n >= n
         assert tiled.splits * tiled.span >= k > (tiled.splits - 1) * tiled.span
         assert tiled.shared_bytes <= {"T4": 48, "A100": 99}[gpu] * 1024
+        assert tiled.tiling.k > 0 < tiled.tiling.matrices
         assert gpu == "A100" or tiled.tiling.core == "Fma"
 
 
@@ -138,12 +142,42 @@ def test_bits_do_not_depend_on_earlier_rows(request, machine):
         assert product(m).tobytes() == result.tobytes()
 
 
-def test_with_no_nvrtc_cublas_runs_it(standin):
+def test_with_no_nvrtc_cublas_runs_it(standin, caplog):
     standin.install(nvrtc=False)
     a = DeviceArray.from_numpy(np.ones((20_000, 3, 3), "f4"))
-    assert plan(FEW_ROTATIONS).backend == "tiny"
+    assert plan(FEW_ROTATIONS, H100).backend == "tiny"
+    assert plan(FEW_ROTATIONS).backend == "lt"
     assert (gemm(a, a).to_numpy() == 3).all()
     assert standin.last_gemm["batch"] == 20_000
+    assert not caplog.text
+    assert "thin" not in doctor("run -m 8 -n 8 -k 8 --dtype fp32").stdout
+
+
+def test_a_tuned_entry_that_never_met_our_kernels_gives_way(standin):
+    request = request_for(FEW_ROTATIONS, None, Options())
+    remember(request, Choice("legacy"), 1.0)
+    assert plan(FEW_ROTATIONS).backend == "legacy"
+    path = cache_path(request.env)
+    content = json.loads(path.read_text())
+    del content["entries"][0]["own_kernels"]
+    path.write_text(json.dumps(content))
+    clear_caches()
+    assert plan(FEW_ROTATIONS).backend == "tiny"
+
+
+@pytest.mark.parametrize("gpu", ["T4", "H100"])
+@pytest.mark.parametrize("name", ["tiny", "thin"])
+def test_very_short_padded_lines_fit(gpu, name):
+    env = Environment.describe(gpu=gpu)
+    for fields in ({"m": 2, "k": 1, "batch": 25, "lda": 10, "ldc": 3}, {"m": 1, "k": 3001, "lda": 5, "ldb": 3}):  # fmt: skip
+        spec = GemmSpec(n=1, dtype="fp16", trans_a=True, **fields)
+        assert plan(spec, env, backend=name).remedies == ()
+
+
+def test_strict_takes_a_remedy_that_gains_little():
+    spec = GemmSpec(m=648, n=269, k=2207, dtype="fp16")
+    assert diagnose(spec, H100).plan.remedies == ()
+    assert diagnose(spec, H100, strict=True).plan.remedies == ("realign",)
 
 
 def test_tuning_tries_each_configuration(standin):
@@ -180,6 +214,7 @@ def test_reports_give_the_limit():
     assert report["limit_seconds"] == pytest.approx(75.5e-6, rel=0.01)
     cube = GemmSpec(m=4096, n=4096, k=4096, dtype="bf16")
     assert diagnose(cube, H100).limit_seconds == pytest.approx(175.5e-6, rel=0.01)
+    assert diagnose(cube.replace(m=0), H100).limit_seconds == pytest.approx(3.9e-6)
     assert diagnose(cube, device="cpu").limit_seconds is None
 
 
