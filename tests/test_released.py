@@ -113,4 +113,4 @@ def test_the_choices_of_a_tuning_cache_still_decide(request, tmp_path, real):
     assert choices() == ("gemm_ex", 1, ())
     plan(GemmSpec(m=8, n=8, k=8, dtype="fp32"), tune=True)
     *kept, _ = json.loads((tmp_path / TUNING.name).read_text())["entries"]
-    assert kept == [entry | {"config": None} for entry in content["entries"]]
+    assert kept == [entry | {"config": None, "own_kernels": False} for entry in content["entries"]]

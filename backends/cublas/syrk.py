@@ -35,9 +35,7 @@ class Syrk(BaseBackend):
             return
         yield from lacks(_routine(spec), (9,), env)
         if spec.compute not in ("fp32", "fp64") or spec.algo is not None:
-            yield error(
-                "bad-argument", "it takes no algo, tf32 or fp32_split", "Use the gemm_ex backend."
-            )
+            yield error("bad-argument", "it takes no algo, tf32 or fp32_split")
         if sizes := limits.oversized(spec):
             yield error("bad-argument", f"{', '.join(sizes)} does not fit its 32-bit arguments")
 

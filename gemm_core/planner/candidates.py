@@ -53,9 +53,10 @@ class Request(NamedTuple):
         for objection in backend.objections(spec, self.env):
             objects = True
             yield objection
-        if backend.needs_symmetry and has_product(self.spec) and not objects:
-            if not (self.can_mirror and spec == self.spec and not self.views):
-                yield error("bad-argument", _NEEDS_SYMMETRY)
+        if objects or not (backend.needs_symmetry and has_product(self.spec)):
+            return
+        if not (self.can_mirror and spec == self.spec and not self.views):
+            yield error("bad-argument", _NEEDS_SYMMETRY)
 
 
 class Candidate(NamedTuple):
