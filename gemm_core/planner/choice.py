@@ -3,7 +3,7 @@
 from gemm_core import registry
 from gemm_core.findings import Finding
 from gemm_core.planner.candidates import Candidate, Family, Request, cheapest
-from gemm_core.planner.cost import margin, margin_seconds
+from gemm_core.planner.cost import least_gain, margin, shortest_for
 from gemm_core.planner.recipe import Effort
 from gemm_core.planner.rules import all_rules
 from gemm_core.planner.symmetry import Mirrored
@@ -96,8 +96,7 @@ def _against_specialists(
     # Tuning has timed all but those that need symmetry.
     if default.backend.name == tuned or effort in ("pad", "peel"):
         able = [each for each in able if each.lead.needs_symmetry]
-    if not able or default.seconds < margin_seconds("shortest"):
-        return default
+    able = [each for each in able if default.seconds >= shortest_for(each.lead.name)]
     rivals = [rival for each in able if (rival := each.best(effort)).is_viable]
     gain = margin("specialist", request.env)
-    return cheapest([default, *rivals], default, gain, margin_seconds("least_gain"))
+    return cheapest([default, *rivals], default, gain, least_gain())

@@ -83,8 +83,14 @@ def margin(change: Change, env: Environment) -> float:
     return float(max(margins[change], 0 if is_measured else margins["unmeasured"]))
 
 
-def margin_seconds(name: Literal["least_gain", "shortest"]) -> float:
-    return float(table("costs")["margin"][name] / 1e6)
+def least_gain() -> float:
+    """The seconds that a specialist must save, besides its margin."""
+    return float(table("costs")["margin"]["least_gain"] / 1e6)
+
+
+def shortest_for(specialist: str) -> float:
+    """The seconds of the shortest library call that it may take over."""
+    return float(table("costs")["margin"]["shortest"].get(specialist, 0) / 1e6)
 
 
 # Host arrays must gain this much on a GPU: the estimates are rough, and a GPU has other users.

@@ -107,6 +107,12 @@ def test_a_count_of_points_or_matrices_makes_no_new_kernel():
     assert len({kernels("thin", tokens.replace(m=each)) for each in range(1100, 9000, 97)}) <= 3
 
 
+def test_small_single_products_compile_nothing():
+    rng = np.random.default_rng(0)
+    for m, n, k in rng.integers(1, 256, (200, 3)):
+        assert diagnose(GemmSpec(m=m, n=n, k=k, dtype="fp16"), H100).plan.backend == "lt"
+
+
 def test_a_plug_in_may_have_the_name_of_one_of_ours():
     class Thin:
         name, priority = "thin", 100
