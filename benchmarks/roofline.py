@@ -171,7 +171,8 @@ def symmetric() -> Iterator[Row]:
 
 
 _FIRST_CALLS = """
-import json, sys, time, torch
+import json, os, sys, time, torch
+os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache of its own.
 from benchmarks.roofline import listed, operands
 from gemm_core import configure, gemm
 from gemm_core.backends.cuda.nvrtc import Nvrtc

@@ -159,7 +159,7 @@ class Tiled:
         }
 
         def matrices(data: Slot, matrix: Stored) -> tuple[Word, ...]:
-            return data, matrix.stride if spec.batch > 1 else 0, matrix.ld
+            return data, matrix.stride if spec.batch > 1 else 0, matrix.ld, matrix.span(spec.batch)
 
         def output(where: tuple[Word, ...], *scalars: int | str) -> tuple[Word | Scalar, ...]:
             return *where, slots.get("bias", 0), *(Scalar(each, "complex128") for each in scalars)

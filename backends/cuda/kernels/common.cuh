@@ -77,6 +77,14 @@ template <class T> __device__ inline Complex<T> operator*(Complex<T> x, Complex<
 template <class T> __device__ inline T conjugate(T x) { return x; }
 template <class T> __device__ inline Complex<T> conjugate(Complex<T> x) { return {x.re, -x.im}; }
 
+// Fills SIZE bytes: the first `valid`, an even number, from src, and the rest with zeros.
+template <int SIZE> __device__ inline void copy_partly(char* dst, const char* src, int valid) {
+#pragma unroll
+    for (int at = 0; at < SIZE; at += 2)
+        *reinterpret_cast<u16*>(dst + at) =
+            at < valid ? *reinterpret_cast<const u16*>(src + at) : 0;
+}
+
 // From Hopper on, our kernels are launched while the one before them is still finishing, which
 // hides most of the gap between two short kernels. Each must call this before it touches memory.
 __device__ inline void wait_for_earlier_kernels() {

@@ -6,9 +6,10 @@
 
 #include "cores.cuh"
 
+// `extent` counts the elements from the first to the last.
 template <class T> struct Matrices {
     T* data;
-    i64 stride, ld;
+    i64 stride, ld, extent;
 };
 
 template <class T> __device__ inline T scaled(T x, double factor, double) { return T(factor) * x; }
@@ -65,8 +66,13 @@ template <class X> struct Strip {
     __device__ Strip(const Matrices<const typename X::T>& all, i64 matrix, int matrices, i64 row,
                      int rows, i64 k) {
         i64 skipped = X::ALONG_K ? row * all.ld + k : k * all.ld + row;
-        first = {
-            all.data + matrix * all.stride + skipped, all.stride, all.ld, matrices, rows, rows};
+        first = {all.data + matrix * all.stride + skipped,
+                 all.stride,
+                 all.ld,
+                 matrices,
+                 rows,
+                 rows,
+                 all.data + all.extent};
     }
     __device__ Window<const typename X::T> window(i64 k, int depth) const {
         Window<const typename X::T> window = first;

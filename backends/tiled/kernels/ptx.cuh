@@ -31,9 +31,10 @@ __device__ inline void copy_async(char* dst, const char* src, int valid, bool wa
     struct alignas(SIZE) Chunk {
         u32 words[SIZE / 4];
     };
-    *reinterpret_cast<Chunk*>(dst) = valid == SIZE ? *reinterpret_cast<const Chunk*>(src) : Chunk{};
-    for (int at = 0; at < valid % SIZE; at += 2)
-        *reinterpret_cast<u16*>(dst + at) = *reinterpret_cast<const u16*>(src + at);
+    if (valid == SIZE)
+        *reinterpret_cast<Chunk*>(dst) = *reinterpret_cast<const Chunk*>(src);
+    else
+        copy_partly<SIZE>(dst, src, valid);
 #endif
 }
 

@@ -18,6 +18,13 @@ template <class T> struct Window {
     T* data;
     i64 stride, ld;
     int matrices, lines, width;
+    // That of the whole operand. Only an input's is set.
+    T* end;
+
+    // The elements between its own end and the operand's.
+    __device__ i64 after() const {
+        return end - (data + (matrices - 1) * stride + (lines - 1) * ld + width);
+    }
 };
 
 // A run is what is moved as one range of bytes. Where short lines lie end to end, it is more than
@@ -90,12 +97,26 @@ struct Box {
         // are skewed ones, whose boxes leave L1 little room.
         constexpr bool THROUGH_L1 =
             !READ_ONCE || (RUN == LINE ? !SKEWED || RUN_BYTES < 128 : RUN_BYTES < 1024);
-        share_out<BLOCK, pieces(RUN_BYTES, CHUNK) + SKEWED>(window, [&](Run from, int chunk) {
+        constexpr int CHUNKS = pieces(RUN_BYTES, CHUNK) + SKEWED;
+        auto copy = [&](Run from, int chunk, bool may_cross_end) {
             int first = chunk * CHUNK - (SKEWED ? from.skew() : 0);
-            int valid = max(min(from.bytes - first, CHUNK), 0);
-            copy_async<CHUNK, THROUGH_L1>(box + from.shared + chunk * CHUNK, from.global + first,
-                                          FILLS && !from.exists ? 0 : valid, FILLS || from.exists);
-        });
+            int valid = FILLS && !from.exists ? 0 : max(min(from.bytes - first, CHUNK), 0);
+            char *dst = box + from.shared + chunk * CHUNK, *src = from.global + first;
+            if (may_cross_end && from.exists && src + CHUNK > (const char*)window.end)
+                copy_partly<CHUNK>(dst, src, valid);
+            else
+                copy_async<CHUNK, THROUGH_L1>(dst, src, valid, FILLS || from.exists);
+        };
+        // An asynchronous copy reads all of its chunk, so none may reach past the operand's end.
+        if (CHUNK > SIZE && u64(window.end) % CHUNK && window.after() * SIZE < CHUNK) {
+#pragma unroll 1
+            for (u32 job = threadIdx.x; job < RUNS * CHUNKS; job += BLOCK)
+                copy(run(window, job / CHUNKS / RUNS_EACH, job / CHUNKS % RUNS_EACH), job % CHUNKS,
+                     true);
+        } else {
+            share_out<BLOCK, CHUNKS>(window,
+                                     [&](Run from, int chunk) { copy(from, chunk, false); });
+        }
     }
 
     // Copies what `fetch` has read to another box, with each run at its start.

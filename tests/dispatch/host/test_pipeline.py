@@ -242,7 +242,7 @@ def interrupt_at_random(times, real, folder):
     start = time.perf_counter()
     product()
     seconds = time.perf_counter() - start
-    while interrupted < times:
+    while len(readings) < 2:
         try:
             try:
                 pending[:] = [0, rng.uniform(1e-5, 4e-3)] if interrupted % 2 else [0]
@@ -253,8 +253,9 @@ def interrupt_at_random(times, real, folder):
         except KeyboardInterrupt:
             pending.clear()
             interrupted += 1
-            if interrupted in (times // 4, times):
-                readings.append(settled_usage())
+        # Not in the handler, whose traceback keeps the arrays of the call.
+        if interrupted == (times // 4, times)[len(readings)]:
+            readings.append(settled_usage())
     host, gpu = (np.subtract(*readings[::-1]) / 2**20).tolist()
     print(f"{interrupted} interrupts: host {host:+.1f} MiB, GPU {gpu:+.1f} MiB")
     assert host < (64 if real else 8) and gpu <= 0
