@@ -18,7 +18,7 @@ from benchmarks.timing import Ways, cold_times, graph_times
 from gemm_core import gemm, plan_for
 
 # The constants of the cost model were fitted to other seeds' shapes.
-_SEED = 7
+_SEED = 8
 # Five times an H100's L2.
 _WEIGHT_BYTES = 2**28
 

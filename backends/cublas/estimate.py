@@ -62,9 +62,11 @@ def _microseconds(spec: GemmSpec, aligned_bytes: int, memory: float, arithmetic:
     )
     # What misalignment adds is the kernel's time, and not the memory's.
     added = (1 / row["bandwidth"] - 1 / aligned["bandwidth"]) * min(memory, arithmetic)
-    work = arithmetic * operations / rate + nbytes * (memory / aligned["bandwidth"] + added)
+    times = arithmetic * operations / rate, nbytes * (memory / aligned["bandwidth"] + added)
+    ramp = min(spec.k / row["ramp_k"], 1)
+    work = sum(times) - min(times) * row.get("overlap", 0) * ramp
     one_sum = spec.k * rows["term"] * (spec.batch > 1)
-    latency = row["start"] + row["ramp"] * min(spec.k / row["ramp_k"], 1)
+    latency = row["start"] + row["ramp"] * ramp
     return float(latency + max(work / 1e6, blocks * rows["block"], one_sum))
 
 

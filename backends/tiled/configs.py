@@ -97,8 +97,9 @@ def _with_parts(tile: Tiling, sums: DType, steps: int) -> Tiling:
 
     def cost(tiling: Tiling) -> tuple[bool, float]:
         warps = pieces(tiling.parts * tiling.lanes, WARP) + tiling.rounds * tiling.threads // WARP
-        storing = (3 * tiling.sums + tiling.adding_slices) / (tiling.rounds * max(steps, 1))
-        spills = tiling.sums * sums.size > 1.5 * _SUMS[tile.core]
+        storing = (3 * tiling.sums + tiling.adding_slices / 4) / (tiling.rounds * max(steps, 1))
+        room = 1 if tile.core == "Mma" and tiling.slices > 1 else 1.5
+        spills = tiling.sums * sums.size > room * _SUMS[tile.core]
         return spills, warps * (tiling.multiplying(sums) + storing + 20)
 
     if tile.core == "Mma":
