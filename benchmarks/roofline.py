@@ -17,8 +17,8 @@ from benchmarks.shapes import Row
 from benchmarks.timing import Ways, cold_times, graph_times
 from gemm_core import gemm, plan_for
 
-# The constants of the cost model were fitted to other seeds' shapes.
-_SEED = 8
+# The cost model was fitted to other seeds' shapes.
+_SEED, _ANY_SEED = 8, 7
 # Five times an H100's L2.
 _WEIGHT_BYTES = 2**28
 
@@ -124,7 +124,7 @@ def family_shares() -> Iterator[Row]:
 
 
 def any_shapes() -> Iterator[Row]:
-    return map(_shares, drawn(families.anything, 300, _SEED))
+    return map(_shares, drawn(families.anything, 300, _ANY_SEED))
 
 
 def decode() -> Iterator[Row]:
