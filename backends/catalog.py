@@ -5,7 +5,8 @@ from gemm_core.backends.cpu.backend import NumpyBackend
 from gemm_core.backends.cublas.classic import GemmEx, Legacy, SgemmEx
 from gemm_core.backends.cublas.lt import Lt
 from gemm_core.backends.cublas.syrk import Syrk
-from gemm_core.backends.tiled.backend import TiledBackend
+from gemm_core.backends.hopper.backend import Hopper, Triangle
+from gemm_core.backends.tiled.backend import Invariant, TiledBackend
 
 BACKENDS: tuple[BaseBackend, ...] = (
     Lt("lt", 80),
@@ -20,5 +21,8 @@ BACKENDS: tuple[BaseBackend, ...] = (
     TiledBackend("small", 13),
     TiledBackend("decode", 12),
     TiledBackend("thin", 11),
+    Hopper("hopper", 10),
+    Triangle("triangle", 9),
+    Invariant("invariant", 8),
     NumpyBackend("numpy", 0),
 )

@@ -11,12 +11,11 @@ from gemm_core.caches import Cache
 from gemm_core.dispatch.arguments import Arguments, stream_handle, validate
 from gemm_core.dispatch.hits import try_hit
 from gemm_core.dispatch.launch import placed, run_gemm
-from gemm_core.dispatch.planning import decision_for, request_for
+from gemm_core.dispatch.planning import decision_for, options_for, request_for
 from gemm_core.dispatch.signature import MatmulParams
 from gemm_core.environment import Environment
 from gemm_core.findings import Report
 from gemm_core.planner.candidates import Request
-from gemm_core.planner.options import parse_options
 from gemm_core.planner.report import enforce, report_of
 from gemm_core.plans import ArrayPlan, Plan
 from gemm_core.spec import GemmSpec
@@ -49,11 +48,14 @@ def gemm(
     strict: bool = False,
     ignore: Iterable[str] = (),
     tune: bool = False,
+    batch_invariant: bool | None = None,
 ) -> Any:
     """Return activation(alpha * (a_scale * a) @ (b_scale * b) + beta * c + bias).
 
     Shapes follow `numpy.matmul`, and the result is of the same kind as `a`, unless `out` is given.
     `beta` defaults to 1 with a `c` and to 0 without; with no `c` it scales `out` itself.
+    `activation="swiglu"` gives silu(first half) * second half of the columns. With
+    `batch_invariant`, a row of the result has the same bits whatever other rows are in the call.
     On PyTorch tensors, a call without `out` is differentiable and follows autocast. On JAX's
     arrays it works under `jit`, `grad`, `jvp` and `vmap`.
 
@@ -66,7 +68,7 @@ def gemm(
     if torch is None or not torch.compiler.is_dynamo_compiling():
         words = (
             trans_a, trans_b, out_dtype, compute, activation, algo, backend, device, remedies,
-            strict, ignore if type(ignore) is not list else tuple(ignore), tune,
+            strict, ignore if type(ignore) is not list else tuple(ignore), tune, batch_invariant,
         )  # fmt: skip
         given = a, b, out, c, bias, a_scale, b_scale
         handle = None if stream is None else stream_handle(stream)
@@ -76,7 +78,7 @@ def gemm(
     arrays = dict(a=a, b=b, out=out, c=c, bias=bias, a_scale=a_scale, b_scale=b_scale)
     arguments = Arguments(arrays, alpha, beta, stream, keys)
     params = MatmulParams(trans_a, trans_b, out_dtype, compute, activation, algo)
-    options = backend, device, remedies, strict, ignore, tune
+    options = backend, device, remedies, strict, ignore, tune, batch_invariant
     if torch is not None and _concerns_torch(torch, arrays):
         from gemm_core.torch.routing import settings_of, through_operator
 
@@ -96,15 +98,15 @@ def _untraced(arguments: Arguments, params: MatmulParams, options: tuple[Any, ..
     if dask and any(isinstance(each, dask.Array) for each in arguments.arrays.values()):
         from gemm_core.dask import lazy_gemm
 
-        return lazy_gemm(arguments, params, parse_options(*options))
+        return lazy_gemm(arguments, params, options_for(*options))
     jax = _modules.get("jax")
     if jax and any(
         isinstance(each, jax.core.Tracer) for each in (*arguments.arrays.values(), *arguments[1:3])
     ):
         from gemm_core.jax import traced_gemm
 
-        return traced_gemm(arguments, params, parse_options(*options))
-    return run_gemm(arguments, params, parse_options(*options))
+        return traced_gemm(arguments, params, options_for(*options))
+    return run_gemm(arguments, params, options_for(*options))
 
 
 def _concerns_torch(torch: Any, arrays: dict[str, Any]) -> bool:
@@ -148,11 +150,12 @@ def plan_for(
     strict: bool = False,
     ignore: Iterable[str] = (),
     tune: bool = False,
+    batch_invariant: bool | None = None,
 ) -> Plan:
     """The plan that `gemm` would run with these arguments, copies included. Nothing is written."""
     params = MatmulParams(trans_a, trans_b, out_dtype, compute, activation, algo)
     arrays = dict(a=a, b=b, out=out, c=c, bias=bias, a_scale=a_scale, b_scale=b_scale)
-    options = parse_options(backend, device, remedies, strict, ignore, tune)
+    options = options_for(backend, device, remedies, strict, ignore, tune, batch_invariant)
     torch = _modules.get("torch")
     with torch.no_grad() if torch else nullcontext():  # Nothing runs, so no gradient is lost.
         call = validate(Arguments(arrays, alpha, beta, stream), options, None, out_dtype)
@@ -169,12 +172,15 @@ def plan(
     strict: bool = False,
     ignore: Iterable[str] = (),
     tune: bool = False,
+    batch_invariant: bool | None = None,
 ) -> Plan:
     """Check `spec` against `env` (by default this machine), and choose how to run it.
 
     Raises `IncompatibleError` if it cannot run safely.
     """
-    request = request_for(spec, env, parse_options(backend, device, remedies, strict, ignore, tune))
+    request = request_for(
+        spec, env, options_for(backend, device, remedies, strict, ignore, tune, batch_invariant)
+    )
     return _plans.get(request) or _plans.keep(request, Plan(enforce(decision_for(request))))
 
 
@@ -188,7 +194,8 @@ def diagnose(
     strict: bool = False,
     ignore: Iterable[str] = (),
     tune: bool = False,
+    batch_invariant: bool | None = None,
 ) -> Report:
     """What `plan` would find and choose, as a report. A finding never raises or warns here."""
-    options = parse_options(backend, device, remedies, strict, ignore, tune)
+    options = options_for(backend, device, remedies, strict, ignore, tune, batch_invariant)
     return report_of(decision_for(request_for(spec, env, options)))

@@ -9,11 +9,12 @@ from gemm_core.builtin import builtin
 from gemm_core.caches import Cache
 from gemm_core.environment import Environment
 from gemm_core.errors import GemmError
-from gemm_core.findings import Finding, Unchecked
+from gemm_core.findings import Finding, Unchecked, error
 from gemm_core.runtime import interpreter
 from gemm_core.runtime.executable import Executable, PythonCall, Slots
 from gemm_core.runtime.steps import Multiply, scalars_of
 from gemm_core.spec import GemmSpec
+from gemm_core.spec.activations import COMMON_ACTIVATIONS
 from gemm_core.spec.operands import MATRICES, VECTORS, regions_of, vectors_of
 
 Rule = Callable[[GemmSpec, Environment], Iterable[Finding | Unchecked]]
@@ -64,6 +65,8 @@ class BaseBackend:
     is_specialist = False
     # Whether it computes one triangle alone, and so needs a and b to be one matrix.
     needs_symmetry = False
+    # Whether the finding slow-shape recommends it.
+    is_for_slow_shapes = False
 
     def __init__(self, name: str, priority: int) -> None:
         self.name, self.priority = name, priority
@@ -74,6 +77,14 @@ class BaseBackend:
     def estimate(self, spec: GemmSpec, env: Environment) -> float | None:
         """In seconds, with its default configuration."""
         raise NotImplementedError
+
+    def is_batch_invariant(self, spec: GemmSpec, env: Environment) -> bool:
+        """Whether each result's bits follow from its row and column alone. It reads only types."""
+        return False
+
+    def misaligned_matrices(self, spec: GemmSpec) -> dict[str, bool]:
+        """For one that needs no padding: those to copy to aligned lines, and whether it must be."""
+        return {}
 
     def configs(self, spec: GemmSpec, env: Environment) -> list[str]:
         """The names of the configurations that tuning may try in place of the default."""
@@ -100,6 +111,8 @@ class PlugIn(BaseBackend):
         self._launchers: Cache[tuple[GemmSpec, Environment], Launcher] = Cache(256)
 
     def objections(self, spec: GemmSpec, env: Environment) -> Iterable[Finding]:
+        if spec.activation not in (None, *COMMON_ACTIVATIONS):
+            return [error("bad-argument", f"a plug-in is not asked to fuse {spec.activation}")]
         return self._backend.objections(spec, env) or ()
 
     def estimate(self, spec: GemmSpec, env: Environment) -> float | None:

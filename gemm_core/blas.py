@@ -12,9 +12,9 @@ from gemm_core.arrays.adapter import Operand
 from gemm_core.arrays.lookup import adapter_for
 from gemm_core.dispatch.arguments import Operation, check_places, fitted, number
 from gemm_core.dispatch.launch import launch, placed
+from gemm_core.dispatch.planning import options_for
 from gemm_core.dispatch.signature import MatmulParams
 from gemm_core.errors import OperandError
-from gemm_core.planner.options import parse_options
 from gemm_core.spec import GemmSpec
 from gemm_core.spec.dtypes import DTYPES, Number
 from gemm_core.spec.regions import Region, overlap
@@ -122,7 +122,7 @@ class _Gemm:
         lda, ldb = self._size("lda", max(1, a_shape[0])), self._size("ldb", max(1, b_shape[0]))
         ldc = self._size("ldc", max(1, m))
         alpha, beta = self._scalar("alpha"), self._scalar("beta")
-        options = parse_options(None, device, True, False, (), False)
+        options = options_for(None, device, True, False, (), False, None)
         multiplies = alpha != 0 and k != 0
         if not (m and n) or (beta == 1 and not multiplies):
             return

@@ -21,6 +21,7 @@ class Settings:
     device_budget: int | None = None
     cache_dir: Path | None = None
     progress: Progress = False
+    batch_invariant: bool = False
 
 
 settings = Settings()
@@ -38,6 +39,7 @@ def configure(
     device_budget: int | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
+    batch_invariant: bool | None = None,
 ) -> None:
     """Change settings for the calls from now on. Those left out stay as they are.
 
@@ -45,6 +47,7 @@ def configure(
     `device_budget` bounds the GPU memory of one call on host arrays; 0, the default, means most
     of what is free. `cache_dir` is the folder of the tuning cache. `progress` is for calls on host
     arrays that take several tiles: True shows a bar, and a function is given (done, total).
+    `batch_invariant` is the default of that option, in every call that does not give it.
     """
     changes: dict[str, Any] = {}
     if scratch_limit is not None:
@@ -62,6 +65,10 @@ def configure(
                 f"progress is {progress!r}: give a bool, or a function of two counts"
             )
         changes["progress"] = progress
+    if batch_invariant is not None:
+        if not isinstance(batch_invariant, bool):
+            raise OperandError(f"batch_invariant is {batch_invariant!r}: give True or False")
+        changes["batch_invariant"] = batch_invariant
     vars(settings).update(changes)
     clear_caches()
 

@@ -12,7 +12,8 @@ from gemm_core.dispatch.signature import MatmulParams
 from gemm_core.errors import OperandError
 from gemm_core.lazy import as_multiplied, checked, dummy, finished
 from gemm_core.planner.options import Options
-from gemm_core.runtime.steps import activate
+from gemm_core.spec import is_gated
+from gemm_core.spec.activations import activate
 from gemm_core.spec.dtypes import DTYPES, FIRST_WRAPPING_K, sum_dtype
 
 
@@ -78,6 +79,9 @@ def lazy_gemm(arguments: Arguments, params: MatmulParams, options: Options) -> A
     )  # fmt: skip
     total = pieces.sum(axis=-2, dtype=wide)
     total = finished(total if call.alpha else da.zeros_like(total), arrays, call)
-    if spec.activation:
+    if is_gated(spec):
+        half = spec.n // 2
+        total = total[..., :half].map_blocks(activate, "silu", meta=total._meta) * total[..., half:]
+    elif spec.activation:
         total = total.map_blocks(activate, spec.activation, meta=total._meta)
     return total.astype(DTYPES[spec.out_dtype].numpy)

@@ -33,7 +33,14 @@ from gemm_core.spec.dtypes import DTYPES, FIRST_WRAPPING_K, FP8, sum_dtype
 from gemm_core.spec.regions import Region, packed_strides, round_up
 
 _TARGET = "gemm_core"
-_ACTIVATIONS = {None: lambda sums: sums, "relu": jax.nn.relu, "gelu_tanh": jax.nn.gelu}
+_ACTIVATIONS = {
+    None: lambda sums: sums,
+    "relu": jax.nn.relu,
+    "gelu_tanh": jax.nn.gelu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "silu": jax.nn.silu,
+    "swiglu": lambda sums: (lambda gate, up: jax.nn.silu(gate) * up)(*jnp.split(sums, 2, axis=-1)),
+}
 _PRECISIONS = {"tf32": jax.lax.Precision.HIGH}
 # By a product's bytecode: its key, the scratch that it needs, and what keeps it valid.
 _offered: dict[Hashable, tuple[int, int, list[Prepared]]] = {}
@@ -126,6 +133,11 @@ def _batched(arrays: Any, axes: Any, *, params: MatmulParams, options: Options) 
 
 
 def _by_jax(a: Any, b: Any, *, params: MatmulParams, options: Options) -> Any:
+    if options.batch_invariant and a.size and b.size and params.out_dtype != "int32":
+        raise OperandError(
+            "batch_invariant needs a GPU, the C runtime and arrays that are not sharded: "
+            "JAX's own product cannot promise it"
+        )
     a, b = a.mT if params.trans_a else a, b.mT if params.trans_b else b
     if a.dtype.name in FP8:  # They may be of two types, and bfloat16 holds both.
         a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)

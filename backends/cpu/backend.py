@@ -14,7 +14,7 @@ from gemm_core.planner.cost import cpu_seconds, shipped_rates
 from gemm_core.planner.rules import undefined_product
 from gemm_core.runtime.executable import Executable, PythonCall, Slots
 from gemm_core.runtime.steps import Epilogue, Multiply, scalars_of
-from gemm_core.spec import GemmSpec, has_epilogue
+from gemm_core.spec import GemmSpec, has_epilogue, is_gated
 from gemm_core.spec.dtypes import DTYPES
 from gemm_core.spec.operands import MATRICES, regions_of, vectors_of
 from gemm_core.spec.regions import blocks, viewer
@@ -33,6 +33,8 @@ class NumpyBackend(BaseBackend):
             yield fault
         if spec.algo is not None:
             yield error("bad-argument", "it takes no algo", "Drop algo, or run on a GPU.")
+        if is_gated(spec):
+            yield error("bad-argument", "it cannot fuse swiglu")
 
     def estimate(self, spec: GemmSpec, env: Environment) -> float:
         """On one core, since a plan may not depend on the process that makes it."""

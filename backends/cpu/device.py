@@ -23,9 +23,9 @@ from gemm_core.runtime.steps import (
     MaxExponent,
     Mirror,
     Split,
-    activate,
     scalars_of,
 )
+from gemm_core.spec.activations import activate
 from gemm_core.spec.dtypes import DTYPES, Number, sum_dtype
 from gemm_core.spec.operands import SCALES
 from gemm_core.spec.regions import Region, as_numpy, blocks, round_up
@@ -50,7 +50,7 @@ def finish(
     out, wide = read(step.dst), DTYPES[sum_dtype(step.dst.dtype)].numpy
     vectors = {name: read(region) for name, region in step.vectors.items()}
     if sums is None:
-        values = np.zeros(out.shape, wide)
+        values = np.zeros((*out.shape[:-1], out.shape[-1] << step.is_gated), wide)
     else:
         # Through int64, so that an int32 result wraps as it does on a GPU.
         values = (sums.astype(np.int64) if wide.kind == "i" else sums).astype(wide)
@@ -92,11 +92,10 @@ def run(step: KernelStep, slots: Slots) -> None:
             read(step.dst)[...] = step.value
         case Epilogue():
             _, m, n = step.dst.shape
-            columns = min(n, _EPILOGUE_BLOCK)
-            rows = min(m, _EPILOGUE_BLOCK // columns)
-            for part in blocks(
-                step.dst.shape, (_EPILOGUE_BLOCK // (rows * columns), rows, columns)
-            ):
+            columns = 2 * n if step.is_gated else min(n, _EPILOGUE_BLOCK)
+            most = max(columns, _EPILOGUE_BLOCK)
+            rows = min(m, most // columns)
+            for part in blocks(step.dst.shape, (most // (rows * columns), rows, columns)):
                 sums = read(step.src)[part] if step.src else None
                 finish(step, sums, part, slots, *scalars_of(step, slots))
         case Mirror():

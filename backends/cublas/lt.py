@@ -14,6 +14,7 @@ from gemm_core.findings import Finding, error
 from gemm_core.runtime.executable import Executable, Slot, Struct, for_each_m
 from gemm_core.runtime.steps import Multiply
 from gemm_core.spec import GemmSpec, derive, has_epilogue, has_product
+from gemm_core.spec.activations import COMMON_ACTIVATIONS
 from gemm_core.spec.alignment import ALIGNMENT, misalignments
 from gemm_core.spec.dtypes import FP8, HALVES, INT32_MAX
 from gemm_core.spec.regions import round_up
@@ -125,6 +126,8 @@ def _unfusable(spec: GemmSpec, env: Environment) -> str | None:
             return "vector scales, except for one product on compute capability 9.0 from CUDA 12.9"
     if not (spec.bias or spec.activation):
         return None
+    if spec.activation not in (None, *COMMON_ACTIVATIONS):
+        return spec.activation
     if spec.dtype == "float64" or spec.compute == "fp16":
         return f"a bias or an activation with compute {spec.compute}"
     if spec.dtype in FP8 and (spec.out_dtype == "float32" or spec.activation):

@@ -30,7 +30,7 @@ class Syrk(BaseBackend):
     def objections(self, spec: GemmSpec, env: Environment) -> Iterator[Finding]:
         yield from type_objections(spec, env)
         is_mirrored = spec.lda == spec.ldb and (spec.trans_a == "N") != (spec.trans_b == "N")
-        if not (may_be_symmetric(spec) and is_mirrored):
+        if not (may_be_symmetric(spec) and is_mirrored and spec.dtype in _LETTERS):
             yield error("bad-argument", "it takes a plain x.T @ x or x @ x.T, in 32 bits or more")
             return
         yield from lacks(_routine(spec), (9,), env)

@@ -10,8 +10,8 @@ from gemm_core.runtime.executable import Call, Scalar, Slot, Struct, Word
 
 # A kernel that wants more must ask for it.
 PLAIN_SHARED_BYTES = 48 * 2**10
-# CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, with its 64 bytes of value.
-_OVERLAP = Struct((6, 1, *[0] * 7))
+# CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION and _PROGRAMMATIC_STREAM_SERIALIZATION.
+_CLUSTER, _OVERLAP = 4, 6
 _lock = threading.Lock()
 
 
@@ -57,16 +57,22 @@ class Launcher:
                 raise
             raise CompileError(f"the driver refuses {kernel.instance}: {problem}") from None
 
-    def launch(self, kernel: Kernel, blocks: int, fields: Iterable[Word | Scalar]) -> Call:
-        """Every kernel takes one struct of 64-bit fields."""
+    def launch(
+        self, kernel: Kernel, blocks: int, fields: Iterable[Word | Scalar], *others: Slot
+    ) -> Call:
+        """Every kernel takes a struct of 64-bit fields. Any other parameters lie at `others`."""
         with _lock:
             if kernel not in self._functions:
                 self._functions[kernel] = self._load(kernel)
-        function, parameters = self._functions[kernel], Struct((Struct(tuple(fields)),))
-        if not self._overlaps:
+        function, parameters = self._functions[kernel], Struct((Struct(tuple(fields)), *others))
+        # Each has 64 bytes of value.
+        attributes = [(_OVERLAP, 1, *[0] * 7)] * self._overlaps
+        attributes += [(_CLUSTER, kernel.cluster | 1 << 32, 1, *[0] * 6)] * (kernel.cluster > 1)
+        if not attributes:
             grid = (blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
             return driver.launch("cuLaunchKernel", function, *grid, Slot("stream"), parameters, 0)
         # A CUlaunchConfig, whose 32-bit extents lie two to a word.
         extents = (blocks | 1 << 32, 1 | kernel.threads << 32, 1 | 1 << 32)
-        config = Struct((*extents, kernel.shared_bytes, Slot("stream"), _OVERLAP, 1))
+        listed = Struct(sum(attributes, ()))
+        config = Struct((*extents, kernel.shared_bytes, Slot("stream"), listed, len(attributes)))
         return driver.launch("cuLaunchKernelEx", config, function, parameters, 0)

@@ -33,6 +33,8 @@ class Kernel(NamedTuple):
     threads: int = THREADS
     # Its dynamic shared memory.
     shared_bytes: int = 0
+    # The blocks that run at one time, and can reach each other's shared memory.
+    cluster: int = 1
 
 
 class Code(NamedTuple):

@@ -22,13 +22,13 @@ from gemm_core.runtime.steps import (
     Mirror,
     Split,
 )
+from gemm_core.spec.activations import ACTIVATIONS
 from gemm_core.spec.operands import VECTORS
 from gemm_core.spec.regions import Region
 
 _EPILOGUE, _SPLIT = KERNELS_FOLDER / "epilogue.cu", KERNELS_FOLDER / "split.cu"
 # In the order of epilogue.cu's fields.
 _EPILOGUE_VECTORS = (*VECTORS, "a_exponents", "b_exponents")
-_ACTIVATIONS = {None: 0, "relu": 1, "gelu_tanh": 2}
 _PER_THREAD = 8  # As in common.cuh.
 _RUN = 32  # As in split.cu.
 _SIDE = 32  # As in mirror.cu.
@@ -84,13 +84,18 @@ def _tiling(shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
 
 
 def _epilogue(step: Epilogue, launcher: Launcher) -> Call:
-    regions = [step.src, step.dst, *map(step.vectors.get, _EPILOGUE_VECTORS)]
-    dst = step.dst
+    dst, terms = step.dst, [step.src, *map(step.vectors.get, _EPILOGUE_VECTORS)]
+    starts = (0, dst.shape[-1])[: 1 + step.is_gated]
+    regions = [
+        dst,
+        *(each and each.block((0, 0, at), dst.shape) for at in starts for each in terms),
+    ]
     if dst.runs_down():
         regions, dst = [each and each.transposed() for each in regions], dst.transposed()
     blocks, tiling = _tiling(dst.shape)
-    kernel = Kernel(_EPILOGUE, f"epilogue<{(step.src or dst).dtype}, {dst.dtype}>")
-    fields = (*_strided(regions), *tiling, _ACTIVATIONS[step.activation], 2 * SPLIT_EXPONENT)
+    kernel = Kernel(_EPILOGUE, f"epilogue<{(step.src or dst).dtype}, {dst.dtype}, {len(starts)}>")
+    activation = (None, *ACTIVATIONS).index(step.activation)
+    fields = (*_strided(regions), *tiling, activation, 2 * SPLIT_EXPONENT)
     scalars = Scalar(step.alpha, "complex128"), Scalar(step.beta, "complex128")
     return launcher.launch(kernel, blocks, (*fields, *scalars))
 

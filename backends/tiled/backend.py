@@ -1,4 +1,4 @@
-"""The backends tiny, small, thin and decode: each one's shapes, and its configurations."""
+"""The backends tiny, small, thin, decode and invariant: their shapes and configurations."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -18,7 +18,7 @@ from gemm_core.machine.versions import parse_version
 from gemm_core.planner.rules import undefined_product
 from gemm_core.runtime.executable import Executable, at_range_top
 from gemm_core.runtime.steps import Multiply
-from gemm_core.spec import GemmSpec, has_product, in_layout
+from gemm_core.spec import GemmSpec, has_product, in_layout, is_gated
 from gemm_core.spec.alignment import misalignments
 from gemm_core.spec.dtypes import DOUBLES, DTYPES, HALVES
 
@@ -32,6 +32,7 @@ _SHAPES = {
     "small": "16-bit batches with sides up to 256, from compute capability 8.0",
     "decode": "up to 16 rows (32 for an odd n) and a 16-bit weight, from compute capability 8.0",
     "thin": "other products with a side of at most 64",
+    "invariant": "batch_invariant=True",
 }
 _CONFIGS = {
     "fma_8k": Config("Fma", threads=64, kilobytes=8, short=16, long=16, waves=8),
@@ -47,12 +48,15 @@ _CONFIGS = {
     "direct_8_warps": Config("Direct", 256, 32, short=32, long=8, stages=1, waves=0),
     "direct_wide": Config("Direct", 256, 64, short=32, long=16, stages=1, waves=0),
     "direct_16_warps": Config("Direct", 512, 64, short=32, long=8, stages=1, waves=0),
+    "fma_in_order": Config("Fma", 256, 32, short=64, long=128, in_order=True),
+    "mma_in_order": Config("Mma", 256, 64, short=128, long=128, stages=3, in_order=True),
 }
 CONFIGS_OF = {
     "tiny": ("fma_8k", "fma_16k"),
     "small": ("fma_8k", "mma_8k", "mma_square", "mma_32k", "mma_48k", "mma_64k"),
     "decode": ("fma_8k", "direct_4_warps", "direct_8_warps", "direct_wide", "direct_16_warps"),
     "thin": ("fma_8k", "fma_16k", "fma_48k", "mma_32k", "mma_48k", "mma_wide", "direct_4_warps"),
+    "invariant": ("fma_in_order", "mma_in_order"),
 }
 
 
@@ -87,6 +91,8 @@ def backend_for(spec: GemmSpec, env: Environment) -> str | None:
 def _tilings(name: str, spec: GemmSpec, env: Environment) -> dict[str, Tiling]:
     """Of the configurations that can run a row-major spec, the quickest first."""
     cores = {"Fma": True, "Mma": (has_mma := _has_mma(spec, env))}
+    if name == "invariant":  # The two cores round differently, so the shape must not choose.
+        cores["Fma"] = not has_mma
     cores["Direct"] = has_mma and _reads_directly(spec)
     multiprocessors = roofline(env.gpu, env.capability).multiprocessors
     shared_bytes = _SHARED_BYTES if (env.capability or ()) >= (8, 0) else PLAIN_SHARED_BYTES
@@ -109,7 +115,7 @@ def _tilings(name: str, spec: GemmSpec, env: Environment) -> dict[str, Tiling]:
 
 
 class TiledBackend(BaseBackend):
-    is_specialist = takes_ranges = True
+    is_specialist = takes_ranges = is_for_slow_shapes = True
 
     def objections(self, spec: GemmSpec, env: Environment) -> Iterator[Finding]:
         if not env.has_gpu:
@@ -123,6 +129,8 @@ class TiledBackend(BaseBackend):
             yield error("dtype-unsupported", message, "Use the lt backend.")
         elif spec.algo is not None:
             yield error("bad-argument", "it takes no algo", "Use the gemm_ex backend.")
+        elif is_gated(spec):
+            yield error("bad-argument", "it cannot fuse swiglu")
         elif spec.alignment < DTYPES[spec.dtype].size:
             yield error("misaligned", "it needs addresses that are multiples of an element's size")
         elif has_product(spec):
@@ -151,3 +159,10 @@ class TiledBackend(BaseBackend):
     def compile(self, step: Multiply, env: Environment, config: str | None) -> Executable:
         gpu = cast(CudaGpu, registry.gpus().device(env.device))
         return self.tiled(step.spec, env, config).executable(step, gpu.launcher)
+
+
+class Invariant(TiledBackend):
+    """For the types and the GPUs that the hopper backend does not take."""
+
+    def is_batch_invariant(self, spec: GemmSpec, env: Environment) -> bool:
+        return env.has_gpu and spec.dtype in _DTYPES

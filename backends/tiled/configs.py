@@ -27,6 +27,8 @@ class Config(NamedTuple):
     stages: int = 2
     # k is split until each multiprocessor has this many blocks.
     waves: int = 4
+    # Whether one thread or warp adds up each sum, in the order of k.
+    in_order: bool = False
 
 
 def _coarse(count: int) -> int:
@@ -74,6 +76,8 @@ def tiling_for(spec: GemmSpec, config: Config, multiprocessors: int) -> Tiling:
     tiles = pieces(spec.batch, matrices) * pieces(spec.m, m) * pieces(spec.n, n)
     splits = min(config.waves * multiprocessors // tiles, spec.k // (depth * config.stages))
     tile = Tiling(config.core, matrices, m, n, depth, 1, 1, 1, config.threads, config.stages)
+    if config.in_order:
+        return _with_parts(tile, sums, 0)
     steps = pieces(spec.k, depth * max(splits, 1))
     tile = _with_parts(tile, sums, _coarse(min(steps, 256)) if spec.k > depth else 0)
     return tile._replace(splits=max(splits, pieces(spec.k, _LONGEST_SUM * tile.slices)))
@@ -83,7 +87,7 @@ def tiling_for(spec: GemmSpec, config: Config, multiprocessors: int) -> Tiling:
 def _with_parts(tile: Tiling, sums: DType, steps: int) -> Tiling:
     """Shares the tile among the threads or warps, in the way that takes the fewest instructions.
 
-    `steps` is about the number of a block's tiles along k, and 0 if one tile has all of k.
+    `steps` is about the number of a block's tiles along k, and 0 if k is not to be sliced.
     """
     if tile.core == "Direct":
         return tile._replace(part_m=tile.m, part_n=tile.n, slices=tile.threads // WARP)

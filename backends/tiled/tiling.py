@@ -6,11 +6,10 @@ from typing import Literal, NamedTuple
 from gemm_core.backends.cuda.launcher import Launcher, pieces
 from gemm_core.backends.cuda.nvrtc import THREADS, Kernel
 from gemm_core.backends.tiled.boxes import Box, box_for
-from gemm_core.runtime.executable import Executable, Scalar, Slot, Word, slot_of
-from gemm_core.runtime.steps import Multiply
+from gemm_core.runtime.executable import Executable, Scalar, Slot, Word
+from gemm_core.runtime.steps import Multiply, row_major_slots
 from gemm_core.spec import GemmSpec, Stored, stored
 from gemm_core.spec.dtypes import DTYPES, DType, sum_dtype
-from gemm_core.spec.operands import OPERANDS
 from gemm_core.spec.regions import round_up
 
 SOURCE = Path(__file__).with_name("kernels") / "product.cu"
@@ -152,11 +151,7 @@ class Tiled:
 
     def executable(self, step: Multiply, launcher: Launcher) -> Executable:
         """The step's own spec may be column-major."""
-        spec, mirrored = self.spec, step.spec.layout == "col"
-        slots = {
-            OPERANDS[name].mirror if mirrored else name: slot_of(region)
-            for name, region in step.operands.items()
-        }
+        spec, slots = self.spec, row_major_slots(step)
 
         def matrices(data: Slot, matrix: Stored) -> tuple[Word, ...]:
             return data, matrix.stride if spec.batch > 1 else 0, matrix.ld, matrix.span(spec.batch)

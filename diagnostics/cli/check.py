@@ -108,11 +108,8 @@ def _runs(planned: Decision) -> Iterator[Run]:
         return
     request = planned.request
     decisions, named = {"plan": planned}, request.options.backend
-    suited = [
-        each.name
-        for each in registry.backends()
-        if not (each.is_specialist and any(request.objections(each, request.spec)))
-    ]
+    able = list(request.specialists())
+    suited = [each.name for each in registry.backends() if each in able or not each.is_specialist]
     for name in [named] if named else suited:
         direct = request.options._replace(backend=name, remedies=False, ignore=frozenset())
         decisions[name] = decide(request._replace(options=direct))

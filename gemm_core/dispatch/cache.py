@@ -44,7 +44,7 @@ def prepared_for(signature: Signature, *, exact: bool = False) -> Prepared:
         return cast(Prepared, found[0])
     key, m = (None, 0) if exact else ranges.key_of(signature)
     if key and (ranged := _in_range(key, m)):
-        shape = (*signature.regions["a"].shape[:-1], ranged.lowering.spec.n)
+        shape = (*signature.regions["a"].shape[:-1], ranged.lowering.result_shape[-1])
         lowering = ranged.lowering._replace(result_shape=shape)
         return ranged._replace(lowering=lowering._replace(spec=derive(lowering.spec, m=m)))
     prepared = _prepare(signature)

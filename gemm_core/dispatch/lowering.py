@@ -18,7 +18,8 @@ from gemm_core.planner.rules import undefined_product
 from gemm_core.planner.symmetry import Symmetry, symmetry_of
 from gemm_core.runtime.executable import Assign, Executable, Loop, Slot
 from gemm_core.runtime.steps import Copy, Fill, KernelStep
-from gemm_core.spec import GemmSpec, derive, describe_invalid, parse_op
+from gemm_core.spec import GemmSpec, derive, describe_invalid, is_gated, parse_op
+from gemm_core.spec.activations import named_activation
 from gemm_core.spec.alignment import ALIGNMENT
 from gemm_core.spec.dtypes import DOUBLES, DTYPES, FP8, PRODUCTS, DType
 from gemm_core.spec.operands import MATRICES, OPERANDS, SCALES
@@ -140,7 +141,8 @@ def lower(signature: Signature, params: MatmulParams) -> Lowering:
     a, b = _transposed(a, "trans_a", params.trans_a), _transposed(b, "trans_b", params.trans_b)
     a_matrix, b_matrix = _as_matrix(a, 0), _as_matrix(b, 1)
     batch, m, n, k = _extents(a, b, a_matrix, b_matrix)
-    shape = (*batch, *(m,) * (len(a.shape) > 1), *(n,) * (len(b.shape) > 1))
+    width = _result_width(n, params.activation, c is not None or not signature.beta_is_zero)
+    shape = (*batch, *(m,) * (len(a.shape) > 1), *(width,) * (len(b.shape) > 1))
     out_dtype = _out_dtype(a, b, out, params, signature.scaled)
     out = _checked_out(out, shape, out_dtype)
 
@@ -162,7 +164,7 @@ def lower(signature: Signature, params: MatmulParams) -> Lowering:
     if len(shape) < len(batch) + 2:
         own = iter(out.strides[len(batch) :])
         strides = [next(own) if len(each.shape) > 1 else 0 for each in (a, b)]
-        out = out._replace(shape=(*batch, m, n), strides=(*out.strides[: len(batch)], *strides))
+        out = out._replace(shape=(*batch, m, width), strides=(*out.strides[: len(batch)], *strides))
 
     per_row = row_scales not in (1, m)
     folds = scaling != "vector" or scaled_rows != m
@@ -181,7 +183,9 @@ def lower(signature: Signature, params: MatmulParams) -> Lowering:
         for axis in axes
         if axis is not inner
     ]
-    fields, views = _storage(matrices, inner, loops, signature)
+    # Only in the row layout do a bias and swiglu run along n. The other one rounds differently.
+    by_rows = "bias" in regions or is_gated(prototype) or signature.options.batch_invariant
+    fields, views = _storage(matrices, inner, loops, signature, by_rows)
     spec = derive(
         prototype, m=matrices[2].shape[0], n=n, k=k,
         accumulate=not signature.beta_is_zero, bias="bias" in regions, **fields,
@@ -197,7 +201,7 @@ def _prototype(
     """A spec of the right types. The caller's words are validated once, not for every shape."""
     try:
         spec = GemmSpec(
-            m=1, n=1, k=1, dtype=dtype, b_dtype=b_dtype, out_dtype=out_dtype,
+            m=2, n=2, k=2, dtype=dtype, b_dtype=b_dtype, out_dtype=out_dtype,
             scaling=scaling, compute=compute, activation=activation, algo=algo,
         )  # fmt: skip
     except ValidationError as problem:
@@ -208,13 +212,16 @@ def _prototype(
 
 
 def _storage(
-    matrices: list[Region], inner: Axis | None, loops: list[Axis], signature: Signature
+    matrices: list[Region],
+    inner: Axis | None,
+    loops: list[Axis],
+    signature: Signature,
+    by_rows: bool,
 ) -> tuple[dict[str, Any], tuple[Region, ...]]:
     """The spec's fields that say where things are, and the matrices that they cannot describe."""
     count, *steps = inner or (1, 0, 0, 0)
-    # A bias runs along n only in the row layout.
     layout, out_form = "row", blas_form(matrices[2], "row", True)
-    if not (out_form or "bias" in signature.regions):
+    if not (out_form or by_rows):
         out_form = blas_form(matrices[2], "col", True)
         layout = "col" if out_form else "row"
     fields: dict[str, Any] = {"layout": layout, "batch": count}
@@ -285,6 +292,16 @@ def _extents(
             )
         batch.append(left if right == 1 else right)
     return tuple(batch[::-1]), m, n, k
+
+
+def _result_width(n: int, activation: object, adds: bool) -> int:
+    if named_activation(activation) != "swiglu":
+        return n
+    if n % 2:
+        raise OperandError(f"b has {n} columns, but swiglu needs two halves: gate, and then up")
+    if adds:
+        raise OperandError("swiglu halves the result, so it takes no c and no beta: use bias")
+    return n // 2
 
 
 def _out_dtype(a: Region, b: Region, out: Region | None, params: MatmulParams, scaled: bool) -> str:

@@ -1,6 +1,7 @@
 """Where a call runs, and the planner's decision for it, with what tuning knows."""
 
 from math import prod
+from typing import Any
 
 from gemm_core import registry
 from gemm_core.config import settings
@@ -12,7 +13,7 @@ from gemm_core.machine import cores
 from gemm_core.planner.candidates import Request
 from gemm_core.planner.cost import gpu_is_faster, shipped_rates
 from gemm_core.planner.decision import Decision, decide
-from gemm_core.planner.options import Options
+from gemm_core.planner.options import Options, parse_options
 from gemm_core.spec import GemmSpec
 from gemm_core.spec.dtypes import DTYPES
 from gemm_core.tuning.cache import tuned_choice, tuned_host_rates
@@ -22,8 +23,17 @@ _FEWEST_TRAVELLING_PRODUCTS = 2**26
 _PLAIN_GEMM = GemmSpec(m=1, n=1, k=1, dtype="float32")
 
 
+def options_for(*given: Any) -> Options:
+    """From the arguments of `parse_options`, and batch_invariant: None follows `configure`."""
+    *others, batch_invariant = given
+    chosen = settings.batch_invariant if batch_invariant is None else batch_invariant
+    return parse_options(*others)._replace(batch_invariant=bool(chosen))
+
+
 def decision_for(request: Request) -> Decision:
     """The planner's decision, with what tuning knows, or finds out now if asked to."""
+    if request.needs_fixed_order:
+        return decide(request)
     choice = tuned_choice(request)
     wanted = choice is None and request.options.tune and registry.is_live_gpu(request.env)
     # Trials have a and b apart.
@@ -75,7 +85,8 @@ def place(call: Operation, params: MatmulParams, options: Options) -> tuple[Envi
     """Where `gemm` runs, and whether that was our own choice, with the CPU to fall back on."""
     if call.lead.device is not None:
         return registry.gpus().environment(call.lead.device), False
-    if options.device_kind or params.algo is not None or runs_on_host(options.backend) is not None:
+    is_bound = options.device_kind or options.batch_invariant or params.algo is not None
+    if is_bound or runs_on_host(options.backend) is not None:
         return machine_for(options), False
     a, b = call.operands["a"].region, call.operands["b"].region
     sizes = prod(a.shape), prod(b.shape)

@@ -26,6 +26,10 @@ from gemm_core.spec.regions import Region
 # In `Request.failed`, this stands for our copy, epilogue and split kernels.
 KERNELS = "our kernels"
 _NEEDS_SYMMETRY = "it needs one GPU array as both a and b, a real alpha, and NVRTC"
+_INVARIANCE_FIX = (
+    "Name no backend and use a GPU, with a floating-point type of 16 bits or more; "
+    "or pass batch_invariant=False."
+)
 _SEVERITIES = ("info", "warning", "error")
 
 
@@ -47,15 +51,33 @@ class Request(NamedTuple):
     def can_mirror(self) -> bool:
         return self.symmetry is not None and KERNELS not in self.failed
 
+    @property
+    def needs_fixed_order(self) -> bool:
+        """Whether its sums must be added alike in every call. Integers are exact in any order."""
+        spec = self.spec
+        return self.options.batch_invariant and has_product(spec) and spec.out_dtype != "int32"
+
+    def specialists(self) -> Iterator[BaseBackend]:
+        """Those that take its spec as it is."""
+        for backend in registry.backends():
+            if backend.is_specialist and not any(self.objections(backend, self.spec)):
+                yield backend
+
     def objections(self, backend: BaseBackend, spec: GemmSpec) -> Iterator[Finding]:
         """To `spec`, which is its own or that of a part of it."""
+        if self.needs_fixed_order and not backend.is_batch_invariant(spec, self.env):
+            place = "this GPU" if self.env.has_gpu else "the CPU"
+            message = f"it cannot promise batch invariance for {spec.dtype} on {place}"
+            yield error("bad-argument", message, _INVARIANCE_FIX)
+            return
         objects = False
         for objection in backend.objections(spec, self.env):
             objects = True
             yield objection
         if objects or not (backend.needs_symmetry and has_product(self.spec)):
             return
-        if not (self.can_mirror and spec == self.spec and not self.views):
+        is_whole = (spec.m, spec.n, spec.k) == (self.spec.m, self.spec.n, self.spec.k)
+        if self.views or not (self.can_mirror and is_whole):
             yield error("bad-argument", _NEEDS_SYMMETRY)
 
 
@@ -149,16 +171,17 @@ class Family:
             # With nothing to multiply any backend will do, if the types make sense at all.
             backend = self._select(GemmSpec(m=2, n=2, k=2, dtype="float32", trans_b="T"))
         ordinary = backend and not (findings or views) and spec.k <= self.lead.longest_k
+        ordinary = ordinary and not self.lead.misaligned_matrices(spec)
         if (ordinary and spec.compute != "fp32_split") or (
             not has_product(spec) or undefined_product(spec)
         ):
             return Candidate(self, schedule, [backend], (), {}, findings, effort)
 
-        recipe = plain_recipe(spec, views, max(limit - reserved, limit // 4))
+        room = max(limit - reserved, limit // 4)
+        recipe = plain_recipe(spec, views, room, self.request.needs_fixed_order)
         context = PassContext(
-            recipe, (recipe.spec,), findings, env, effort, self.lead.longest_k,
-            self.check, self._obstacles,
-        )  # fmt: skip
+            recipe, (recipe.spec,), findings, env, effort, self.lead, self.check, self._obstacles
+        )
         remedies: dict[str, None] = {}
         cures: dict[str, str] = {}
         if views:
@@ -193,19 +216,27 @@ class Family:
                 cures.setdefault(subject(finding), name)
         return schedule, context._replace(recipe=recipe, specs=schedule.specs, findings=left)
 
+    def _efforts(self, plain: Candidate) -> tuple[list[Effort], Change]:
+        """Those that may beat the plain candidate, and the margin that they must promise."""
+        spec, env, options = self.request[:3]
+        if not (options.remedies and env.has_gpu):
+            return [], "remedy"
+        if copyable := self.lead.misaligned_matrices(spec):
+            return ["pad", "copy_one"] if len(copyable) == 2 else ["pad"], "backend"
+        splits = spec.compute == "fp32_split" and not self.request.needs_fixed_order
+        if not (splits or any(finding.code == "misaligned" for finding in plain.findings)):
+            return [], "remedy"
+        only_out = {fault.matrix for fault in misalignments(spec)} == {"out"}
+        return ["pad", "peel"] if only_out else ["pad"], "split" if splits else "remedy"
+
     def best(self, effort: Effort) -> Candidate:
         if effort != "auto" and (chosen := self.candidate(effort)).is_viable:
             return chosen
-        spec, env, options = self.request[:3]
+        _, env, options = self.request[:3]
         plain = self.candidate("auto")
-        misaligned = any(finding.code == "misaligned" for finding in plain.findings)
-        efforts: list[Effort] = []
-        if options.remedies and env.has_gpu and (misaligned or spec.compute == "fp32_split"):
-            only_out = {fault.matrix for fault in misalignments(spec)} == {"out"}
-            efforts = ["pad", "peel"] if only_out else ["pad"]
+        efforts, change = self._efforts(plain)
         others = [each for each in map(self.candidate, efforts) if each.remedies != plain.remedies]
         if viable := [each for each in (plain, *others) if each.is_viable]:
-            change: Change = "split" if spec.compute == "fp32_split" else "remedy"
             if options.strict and any(_is_slow(each, options) for each in plain.findings):
                 # The plain call would be refused, so a remedy need not gain anything.
                 viable = [each for each in viable if each is not plain] or viable

@@ -9,6 +9,7 @@ from gemm_core.planner.rules import all_rules
 from gemm_core.planner.symmetry import Mirrored
 from gemm_core.runtime.executable import at_range_top
 from gemm_core.spec import has_product
+from gemm_core.spec.dtypes import HALVES
 
 
 def best_candidate(
@@ -16,14 +17,29 @@ def best_candidate(
 ) -> Candidate:
     """`tuned` names a backend to take if it can run. `findings` are those of all the rules."""
     spec, options = request.spec, request.options
+    if request.needs_fixed_order:
+        return _batch_invariant(request, effort)
     is_open = (tuned, effort) == (None, "auto") and _has_rivals(request, findings)
     winner = (is_open and _as_at_range_top(request)) or _contest(request, tuned, effort, findings)
-    if request.symmetry and request.can_mirror and winner.is_viable:
+    # In 16 bits a step that mirrors would slow the call, so only the triangle backend does it.
+    if request.symmetry and request.can_mirror and winner.is_viable and spec.dtype not in HALVES:
         by_default = options.remedies and not options.backend
         if by_default or winner.backend.needs_symmetry:
             mirrored = Mirrored(winner.schedule, spec, request.views, request.symmetry)
             return winner._replace(schedule=mirrored)
     return winner
+
+
+def _batch_invariant(request: Request, effort: Effort) -> Candidate:
+    """Only the types and the GPU choose the backend, so that every batch meets the same one."""
+    spec, env, options = request[:3]
+    able = (each for each in registry.backends() if each.is_batch_invariant(spec, env))
+    if options.backend:
+        backend = registry.backend_named(options.backend)
+    else:
+        backend = next(able, None) or registry.library_for(env)
+    named = request._replace(options=options._replace(backend=backend.name), symmetry=None)
+    return Family(named, backend, [backend]).best(effort)
 
 
 def _has_rivals(request: Request, findings: list[Finding]) -> bool:
@@ -33,8 +49,7 @@ def _has_rivals(request: Request, findings: list[Finding]) -> bool:
         return False
     if spec.compute == "fp32_split" or any(finding.code == "misaligned" for finding in findings):
         return True
-    specialists = (each for each in registry.backends() if each.is_specialist)
-    return not (options.backend or all(any(request.objections(e, spec)) for e in specialists))
+    return not options.backend and any(request.specialists())
 
 
 def _as_at_range_top(request: Request) -> Candidate | None:

@@ -43,8 +43,7 @@ class Decision(NamedTuple):
 
 
 def was_asked_for(finding: Finding, spec: GemmSpec) -> bool:
-    """Whether the finding only repeats the caller's own choice: of a lower precision, or of cuBLAS
-    for a shape that the planner would have given to a kernel of ours."""
+    """Whether it only repeats the caller's choice: of less precision, or of cuBLAS over ours."""
     chosen = {"fp16": "fp16-accumulation", "tf32": "reduced-precision"}.get(spec.compute)
     return finding.code in (chosen, "slow-shape")
 
@@ -72,7 +71,8 @@ def decide(request: Request, choice: Choice = Choice()) -> Decision:  # noqa: B0
 
     refusals = [each for each in findings if _refuses(each, request) and subject(each) not in cures]
     specs = schedule.specs or (spec,)
-    if not name and (options.backend or all(each.severity != "error" for each in refusals)):
+    is_forced = options.backend or request.needs_fixed_order
+    if not name and (is_forced or all(each.severity != "error" for each in refusals)):
         explained = {each.code for each in refusals}
         closest = _closest(family, specs[backends.index(None)])
         added = [each for each in closest if each.code not in explained]

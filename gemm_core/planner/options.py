@@ -20,6 +20,7 @@ class Options(NamedTuple):
     strict: bool = False
     ignore: frozenset[str] = frozenset()
     tune: bool = False
+    batch_invariant: bool = False
 
     def ignores(self, finding: Finding) -> bool:
         return finding.code in self.ignore or (finding.bug or "").lower() in self.ignore

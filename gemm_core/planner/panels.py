@@ -7,7 +7,7 @@ from gemm_core.planner.blocks import Block, Grid
 from gemm_core.planner.recipe import Recipe
 from gemm_core.planner.split import SplitScratch
 from gemm_core.runtime.steps import Copy, CopyPair, Epilogue, Multiply, Step
-from gemm_core.spec import GemmSpec, derive, has_epilogue, has_product
+from gemm_core.spec import GemmSpec, derive, has_epilogue, has_product, is_gated
 from gemm_core.spec.alignment import ALIGNMENT
 from gemm_core.spec.dtypes import DTYPES, sum_dtype
 from gemm_core.spec.operands import regions_of, vectors_of
@@ -39,7 +39,7 @@ class _Layout:
             or (has_epilogue(spec) and (moved or in_pieces))
             or (moved and (spec.accumulate or self.sum_dtype != spec.out_dtype))
         )
-        self.staged = moved or (self.epilogue and spec.accumulate)
+        self.staged = moved or (self.epilogue and (spec.accumulate or is_gated(spec)))
 
         self.arena = Arena()
         batch, m, n, k = self.padded(block)
@@ -76,6 +76,7 @@ class _Layout:
 def _fit(recipe: Recipe, whole: Block) -> _Layout:
     """The layout of the largest blocks that fit, or of the smallest if none does."""
     block = Block(*map(min, whole, recipe.largest)) if recipe.largest else whole
+    block = block._replace(**{axis: getattr(whole, axis) for axis in recipe.uncut})
     while (layout := _Layout(recipe, block)).arena.size > recipe.scratch_limit:
         if block.batch > 1:
             block = block._replace(batch=-(-block.batch // 2))
@@ -86,7 +87,7 @@ def _fit(recipe: Recipe, whole: Block) -> _Layout:
             "k": layout.a or layout.b,
         }
         axes = [axis for axis in copied if copied[axis] and getattr(block, axis) > _SMALLEST_BLOCK]
-        if not axes:
+        if not (axes := [axis for axis in axes if axis not in recipe.uncut]):
             break
         axis = max(axes, key=lambda axis: getattr(block, axis))
         extent, size = getattr(whole, axis), getattr(block, axis)
@@ -197,7 +198,8 @@ class Panels:
         recipe, layout = self._recipe, self._layout
         a = recipe.operands["a"].block((start.batch, start.m, 0), (size.batch, size.m, size.k))
         b = recipe.operands["b"].block((start.batch, 0, start.n), (size.batch, size.k, size.n))
-        out = recipe.operands["out"].block(start[:3], size[:3])
+        width = size.n >> is_gated(recipe.spec)
+        out = recipe.operands["out"].block(start[:3], (size.batch, size.m, width))
         sums = layout.out._replace(shape=size[:3]) if layout.out else out
         vectors = {
             name: vector.block(start[:3], size[:3])
@@ -248,4 +250,6 @@ class Direct:
         if self.specs:
             yield Multiply(spec, operands)
         elif spec.batch and spec.m and spec.n:
+            if spec.layout == "col":  # The step takes swiglu's halves to lie side by side.
+                operands = {name: region.transposed() for name, region in operands.items()}
             yield Epilogue(None, operands["out"], vectors_of(operands), spec.activation)

@@ -13,8 +13,10 @@ def dequantize(context: PassContext) -> Recipe | None:
     """Scaled int8 sums in int32 where that cannot wrap, which is exact and 40 times as fast."""
     recipe = context.recipe
     spec = recipe.spec
-    if not (spec.scaling and spec.dtype == "int8") or context.supported(spec):
+    if not (spec.scaling and spec.dtype == "int8"):
         return None
+    if any(codes <= {"bad-layout", "misaligned"} for codes in context.obstacles(spec)):
+        return None  # A backend fuses the scales, if need be after a later pass.
     if spec.compute == "int32" or spec.k < FIRST_WRAPPING_K:
         return recipe._replace(own_epilogue=True, sum_dtype="int32", compute="int32")
     return recipe._replace(own_epilogue=True, sum_dtype="float32")
@@ -93,8 +95,10 @@ _SHARED_BY = {"m": ("a", "out"), "n": ("b", "out"), "k": ("a", "b")}
 
 
 def realign(context: PassContext) -> Recipe | None:
-    """Pad or peel misaligned extents and addresses."""
+    """Copy, pad or peel misaligned extents and addresses."""
     recipe, severity = context.recipe, context.severity("misaligned")
+    if names := _to_copy(context):
+        return recipe.copying(*names)
     if severity is None or recipe.peel:
         return None
     if severity == "error":
@@ -105,6 +109,15 @@ def realign(context: PassContext) -> Recipe | None:
     only_out = all(fault.matrix == "out" for fault in faults)
     peels = context.effort == "peel" and only_out and can_peel(recipe)
     return recipe._replace(peel=True) if peels else None
+
+
+def _to_copy(context: PassContext) -> list[str]:
+    """For a backend that needs no padding."""
+    spec, misaligned = context.recipe.spec, context.lead.misaligned_matrices
+    needed = [name for each in context.specs for name, must in misaligned(each).items() if must]
+    sizes = {each.name: each.span(spec.batch) for each in stored(spec)}
+    smallest_first = sorted(misaligned(spec), key=sizes.__getitem__)
+    return needed + smallest_first[: {"pad": 2, "copy_one": 1}.get(context.effort, 0)]
 
 
 def _pad(recipe: Recipe, faults: list[Misalignment]) -> Recipe:
@@ -145,7 +158,7 @@ def tile(context: PassContext) -> Recipe | None:
         distant = [each.name for each in stored(spec) if each.ld * each.itemsize > INT32_MAX]
     else:
         distant = [each.name for each in stored(spec) if too_large and each.ld > INT32_MAX]
-    cut = too_large or spec.k > context.longest_k or any(map(context.severity, _SIZE_BUGS))
+    cut = too_large or spec.k > context.lead.longest_k or any(map(context.severity, _SIZE_BUGS))
     if not (cut or distant or one_by_one):
         return None
     batch, m, n, k = map(min, _LARGEST, recipe.largest or _LARGEST)

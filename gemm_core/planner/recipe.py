@@ -7,16 +7,18 @@ two of them is copied once, and one limit covers all scratch.
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple, Protocol
 
+from gemm_core.backend import BaseBackend
 from gemm_core.environment import Environment
 from gemm_core.findings import Finding
 from gemm_core.runtime.steps import Step
-from gemm_core.spec import GemmSpec, in_layout
+from gemm_core.spec import GemmSpec, in_layout, is_gated
 from gemm_core.spec.operands import OPERANDS, regions_of
 from gemm_core.spec.regions import Region, Regions
 
 # The passes that are for speed alone. "direct" has none. "pad" and "peel" realign in that way, and
-# "pad" also splits float32. "auto" has the rest, and lets the planner weigh those two against it.
-Effort = Literal["auto", "direct", "pad", "peel"]
+# "pad" also splits float32. "copy_one" realigns only the smaller input, for a backend that can read
+# the other. "auto" has the rest, and lets the planner weigh those three against it.
+Effort = Literal["auto", "direct", "pad", "peel", "copy_one"]
 
 
 class Schedule(Protocol):
@@ -55,6 +57,8 @@ class Recipe(NamedTuple):
     multiples: tuple[int, int, int] = (1, 1, 1)
     # No multiply has a larger batch, m, n or k.
     largest: tuple[int, int, int, int] | None = None
+    # The axes that no block may cut, as letters.
+    uncut: str = ""
     own_epilogue: bool = False
     # ReLU alone is ours. It commutes with rounding, so it can work on out in place.
     own_relu: bool = False
@@ -70,7 +74,9 @@ class Recipe(NamedTuple):
         )
 
 
-def plain_recipe(spec: GemmSpec, views: Iterable[Region], scratch_limit: int) -> Recipe:
+def plain_recipe(
+    spec: GemmSpec, views: Iterable[Region], scratch_limit: int, whole_sums: bool = False
+) -> Recipe:
     """`views` are the matrices that BLAS strides cannot express, and that must be copied."""
     operands = regions_of(spec) | {view.buffer: view for view in views}
     copied = [view.buffer for view in views]
@@ -78,7 +84,8 @@ def plain_recipe(spec: GemmSpec, views: Iterable[Region], scratch_limit: int) ->
         spec = in_layout(spec, "row")
         operands = {name: operands[OPERANDS[name].mirror].transposed() for name in operands}
         copied = [OPERANDS[name].mirror for name in copied]
-    return Recipe(spec, operands, scratch_limit).copying(*copied)
+    uncut = "n" * is_gated(spec) + "k" * whole_sums
+    return Recipe(spec, operands, scratch_limit, uncut=uncut).copying(*copied)
 
 
 class PassContext(NamedTuple):
@@ -89,7 +96,8 @@ class PassContext(NamedTuple):
     findings: list[Finding]
     env: Environment
     effort: Effort
-    longest_k: int
+    # The first of the backends.
+    lead: BaseBackend
     # The findings that bind these backends, for another spec.
     check: Callable[[GemmSpec], list[Finding]]
     # For each backend that may be used, the codes of its objections to a spec; lazily.

@@ -5,18 +5,19 @@ from typing import Literal
 
 from gemm_core.planner.recipe import Schedule
 from gemm_core.runtime.steps import Mirror, Step
-from gemm_core.spec import GemmSpec, has_product
-from gemm_core.spec.dtypes import DOUBLES
+from gemm_core.spec import GemmSpec, has_product, is_gated
+from gemm_core.spec.dtypes import DOUBLES, HALVES
 from gemm_core.spec.operands import regions_of
 from gemm_core.spec.regions import Region
 
 Symmetry = Literal["symmetric", "hermitian"]
-_DTYPES = ("float32", "complex64", *DOUBLES)
+_DTYPES = (*HALVES, "float32", "complex64", *DOUBLES)
 
 
 def may_be_symmetric(spec: GemmSpec) -> bool:
     is_plain = spec.batch == 1 and not (spec.accumulate or spec.bias or spec.scaling)
-    return spec.m == spec.n > 1 and is_plain and spec.dtype in _DTYPES and has_product(spec)
+    is_square = spec.m == spec.n > 1 and not is_gated(spec)
+    return is_square and is_plain and spec.dtype in _DTYPES and has_product(spec)
 
 
 def symmetry_of(spec: GemmSpec, a: Region, b: Region) -> Symmetry | None:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 from gemm_core.spec import GemmSpec, derive
 from gemm_core.spec.regions import Region, round_up
 
-# The bytes of host memory at the slot "locals", where a run may build cuBLASLt's descriptors.
-LOCALS_BYTES = 4096
+# The host memory at the slot "locals", where a run may build descriptors and tensor maps.
+LOCALS_BYTES, LOCALS_ALIGNMENT = 4096, 64
 
 
 class Size(int):
@@ -179,6 +179,11 @@ def address_of(function: Any) -> int:
 
 def slot_of(region: Region) -> Slot:
     return Slot(region.buffer, region.offset)
+
+
+def following(size: Size, function: Callable[[int], int]) -> Lookup:
+    """A function of a size that no slope describes, such as a quotient."""
+    return Lookup(lambda steps_down: (function(size.at(steps_down)),), 0)
 
 
 def for_each_m(

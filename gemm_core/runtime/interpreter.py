@@ -9,6 +9,7 @@ import numpy as np
 
 from gemm_core.runtime.devices import Gpu
 from gemm_core.runtime.executable import (
+    LOCALS_ALIGNMENT,
     LOCALS_BYTES,
     Assign,
     Call,
@@ -24,6 +25,7 @@ from gemm_core.runtime.executable import (
     Word,
 )
 from gemm_core.spec.dtypes import DTYPES, Number
+from gemm_core.spec.regions import round_up
 
 
 @cache
@@ -63,7 +65,7 @@ class Interpreter:
 
     @cached_property
     def _locals(self) -> Any:
-        return ctypes.create_string_buffer(LOCALS_BYTES)
+        return ctypes.create_string_buffer(LOCALS_BYTES + LOCALS_ALIGNMENT)
 
     def run(self, launches: Iterable[Launch]) -> None:
         for launch in launches:
@@ -88,7 +90,7 @@ class Interpreter:
             case int():
                 return word
             case Slot("locals", offset):
-                return ctypes.addressof(self._locals) + offset
+                return round_up(ctypes.addressof(self._locals), LOCALS_ALIGNMENT) + offset
             case Slot(name, offset):
                 return int(self._slots[name] + offset)
             case Lookup(table, column):

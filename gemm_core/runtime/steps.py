@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from gemm_core.runtime.executable import Slot, slot_of
 from gemm_core.spec import GemmSpec
 from gemm_core.spec.dtypes import Number
+from gemm_core.spec.operands import OPERANDS
 from gemm_core.spec.regions import Region, Regions
 
 
@@ -43,9 +43,9 @@ class Fill(NamedTuple):
 class Epilogue(NamedTuple):
     """dst = activation(alpha * a_scale * b_scale * src + beta * dst + bias), element by element.
 
-    All regions have dst's shape (batch, m, n). `vectors` has the operands that there are, by name,
-    and may have the int32 a_exponents and b_exponents, which undo what `Split` scaled. dst is read
-    only if beta is not zero.
+    All regions have dst's shape (batch, m, n), but for swiglu the others are twice as wide as dst.
+    `vectors` has the operands that there are, by name, and may have the int32 a_exponents and
+    b_exponents, which undo what `Split` scaled. dst is read only if beta is not zero.
     """
 
     src: Region | None
@@ -54,6 +54,10 @@ class Epilogue(NamedTuple):
     activation: str | None = None
     alpha: int | str = "alpha"
     beta: int | str = "beta"
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation == "swiglu"
 
 
 class Mirror(NamedTuple):
@@ -110,13 +114,13 @@ KernelStep = Copy | CopyPair | Fill | Epilogue | Mirror | MaxExponent | Balance 
 Step = Multiply | KernelStep
 
 
-def activate(values: Any, activation: str | None) -> Any:
-    if activation == "relu":
-        return np.maximum(values, 0)
-    if activation == "gelu_tanh":
-        inner = (2 / np.pi) ** 0.5 * (values + 0.044715 * values**3)
-        return 0.5 * values * (1 + np.tanh(inner))
-    return values
+def row_major_slots(step: Multiply) -> dict[str, Slot]:
+    """Its operands, by the names that they have once its spec is read in the row layout."""
+    is_mirrored = step.spec.layout == "col"
+    return {
+        OPERANDS[name].mirror if is_mirrored else name: slot_of(region)
+        for name, region in step.operands.items()
+    }
 
 
 def regions_in(part: object) -> Iterator[Region]:

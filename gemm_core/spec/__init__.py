@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from gemm_core.spec.activations import Activation
 from gemm_core.spec.dtypes import DTYPES, default_compute, default_out_dtype, dtype_name
 
 # cublasGemmAlgo_t, from cublas_api.h.
@@ -153,8 +154,10 @@ class GemmSpec(BaseModel):
     alignment: Extent = Field(default=16, description="Bytes that the addresses are aligned to.")
     accumulate: bool = Field(default=False, description="Whether beta may be non-zero.")
     bias: bool = Field(default=False, description="Add a vector: n long for row, m for col.")
-    activation: Annotated[Literal["relu", "gelu_tanh"] | None, BeforeValidator(_word)] = Field(
-        default=None, description="relu or gelu_tanh, applied last."
+    activation: Annotated[Activation | None, BeforeValidator(_word)] = Field(
+        default=None,
+        description="relu, gelu, gelu_tanh, silu or swiglu, applied last. swiglu halves n for "
+        "row and m for col: out is silu(first half) * second half.",
     )
     scaling: Annotated[Literal["tensor", "vector"] | None, BeforeValidator(_word)] = Field(
         default=None, description="tensor (one scale each) or vector (a's rows, b's columns)."
@@ -178,7 +181,16 @@ class GemmSpec(BaseModel):
     def _resolve(self) -> Self:
         _fill_defaults(self.__dict__)  # The model is frozen, but nobody has seen it yet.
         self._check_storage()
+        if is_gated(self):
+            self._check_gating()
         return self
+
+    def _check_gating(self) -> None:
+        name = "n" if self.layout == "row" else "m"
+        if (extent := getattr(self, name)) % 2:
+            raise ValueError(f"{name} is {extent}, but swiglu needs two halves: gate and up")
+        if self.accumulate:
+            raise ValueError("swiglu halves the result, so there is no c for beta to scale")
 
     def _check_storage(self) -> None:
         if self.alignment & (self.alignment - 1) or not self.alignment:
@@ -219,6 +231,11 @@ def _lines_and_width(fields: dict[str, Any], names: _Names) -> tuple[str, str]:
     return (rows, columns) if by_rows else (columns, rows)
 
 
+def _width(fields: dict[str, Any], names: _Names, field: str) -> int:
+    width: int = fields[field]
+    return width // 2 if names is _OUT and fields["activation"] == "swiglu" else width
+
+
 def stored(spec: GemmSpec) -> list[Stored]:
     """a, b and out as they lie in memory."""
     fields, matrices = spec.__dict__, []
@@ -227,8 +244,8 @@ def stored(spec: GemmSpec) -> list[Stored]:
         lines, width = _lines_and_width(fields, names)
         matrices.append(
             Stored(
-                name, fields[dtype], DTYPES[fields[dtype]].size, fields[lines], fields[width],
-                width, fields[ld], ld, fields[stride], stride,
+                name, fields[dtype], DTYPES[fields[dtype]].size, fields[lines],
+                _width(fields, names, width), width, fields[ld], ld, fields[stride], stride,
             )
         )  # fmt: skip
     return matrices
@@ -248,7 +265,7 @@ def _fill_defaults(fields: dict[str, Any]) -> None:
             fields[op] = "T"
         lines, width = _lines_and_width(fields, names)
         if fields[ld] is None:
-            fields[ld] = fields[width] or 1
+            fields[ld] = _width(fields, names, width) or 1
         if fields["batch"] <= 1 or fields[stride] is None:
             fields[stride] = fields[lines] * fields[ld]
 
@@ -308,6 +325,11 @@ def in_layout(spec: GemmSpec, layout: str) -> GemmSpec:
 def has_product(spec: GemmSpec) -> bool:
     """Whether anything is multiplied. If not, cuBLAS is never called."""
     return bool(spec.m and spec.n and spec.k and spec.batch)
+
+
+def is_gated(spec: GemmSpec) -> bool:
+    """Whether out is half as wide as the product."""
+    return spec.activation == "swiglu"
 
 
 def has_epilogue(spec: GemmSpec) -> bool:

@@ -37,7 +37,7 @@ SCALES = tuple(name for name, kind in OPERANDS.items() if kind.field == "scaling
 def regions_of(spec: GemmSpec) -> Regions:
     """Its operands as they are multiplied, each with three axes, of which the first is the batch.
 
-    The vectors are broadcast to out's shape.
+    The vectors are broadcast to the product's shape.
     """
     regions = {}
     for matrix, op in zip(stored(spec), (spec.trans_a, spec.trans_b, "N"), strict=True):
@@ -52,7 +52,7 @@ def regions_of(spec: GemmSpec) -> Regions:
             down = axis == "m" or (spec.layout == "col" and mirror == name)
             strides = (0, step, 0) if down else (0, 0, step)
             dtype = getattr(spec, dtype, dtype)
-            regions[name] = Region(name, 0, dtype, regions["out"].shape, strides)
+            regions[name] = Region(name, 0, dtype, (spec.batch, spec.m, spec.n), strides)
     return regions
 
 

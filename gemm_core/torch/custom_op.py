@@ -1,7 +1,6 @@
 """The custom operator `gemm_core::gemm`: its kernel, its shapes, its gradients and its batching."""
 
 import math
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +10,10 @@ from gemm_core.arrays.pytorch import KERNEL_READERS, PLAIN_TYPES, is_watched
 from gemm_core.dispatch.arguments import Arguments
 from gemm_core.dispatch.hits import try_hit
 from gemm_core.dispatch.launch import run_gemm
+from gemm_core.dispatch.planning import options_for
 from gemm_core.dispatch.signature import MatmulParams
 from gemm_core.errors import OperandError
-from gemm_core.planner.options import Options, parse_options
+from gemm_core.planner.options import Options
 from gemm_core.spec.operands import OPERANDS
 
 _NAME = "gemm_core::gemm"
@@ -22,7 +22,8 @@ torch.library.define(
     _NAME,
     "(Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? a_scale, Tensor? b_scale, "
     "Scalar alpha, Scalar beta, ScalarType out_dtype, str? activation, str? compute, str? algo, "
-    "str? backend, str? device, bool remedies, bool strict, str ignore, bool tune) -> Tensor",
+    "str? backend, str? device, bool remedies, bool strict, str ignore, bool tune, "
+    "bool? batch_invariant=None) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _op = torch.ops.gemm_core.gemm.default
@@ -43,12 +44,12 @@ class Settings(NamedTuple):
     strict: bool = False
     ignore: str = ""  # with commas between
     tune: bool = False
+    batch_invariant: bool | None = None
 
 
-@lru_cache(maxsize=64)
 def _options(settings: Settings) -> Options:
-    _, _, backend, device, remedies, strict, ignore, tune = settings
-    return parse_options(backend, device, remedies, strict, filter(None, ignore.split(",")), tune)
+    _, _, backend, device, remedies, strict, ignore, *others = settings
+    return options_for(backend, device, remedies, strict, filter(None, ignore.split(",")), *others)
 
 
 def allows_tf32() -> bool:
@@ -85,7 +86,8 @@ def _shapes(a: Any, b: Any, *rest: Any) -> Any:
         )
     torch._check(a.shape[-1] == b.shape[-2], lambda: f"a has shape {a.shape}, and b {b.shape}")
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return a.new_empty((*batch, a.shape[-2], b.shape[-1]), dtype=rest[6])
+    width = b.shape[-1] // 2 if rest[7] == "swiglu" else b.shape[-1]
+    return a.new_empty((*batch, a.shape[-2], width), dtype=rest[6])
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -161,8 +163,8 @@ def _batched(info: Any, in_dims: tuple[int | None, ...], *inputs: Any) -> tuple[
     return apply(*matrices, *tensors[2:], *rest), 0
 
 
-def _operations(a_shape: Any, *_: Any, out_shape: Any, **__: Any) -> Any:
-    return 2 * math.prod(out_shape) * a_shape[-1]
+def _operations(a_shape: Any, b_shape: Any, *_: Any, out_shape: Any, **__: Any) -> Any:
+    return 2 * math.prod(out_shape[:-1]) * b_shape[-1] * a_shape[-1]
 
 
 register_flop_formula(torch.ops.gemm_core.gemm)(_operations)

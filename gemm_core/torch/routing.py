@@ -13,6 +13,7 @@ from gemm_core.dispatch.arguments import Arguments, number
 from gemm_core.dispatch.signature import MatmulParams
 from gemm_core.errors import OperandError
 from gemm_core.spec import parse_op
+from gemm_core.spec.activations import named_activation
 from gemm_core.spec.dtypes import default_out_dtype, dtype_name
 from gemm_core.spec.operands import OPERANDS
 from gemm_core.torch.custom_op import Settings, apply
@@ -20,8 +21,22 @@ from gemm_core.torch.custom_op import Settings, apply
 _AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 
 
+def _swiglu(sums: Any) -> Any:
+    gate, up = sums.chunk(2, dim=-1)
+    return torch.nn.functional.silu(gate) * up
+
+
+_ACTIVATIONS = {
+    "relu": torch.relu,
+    "gelu_tanh": lambda sums: torch.nn.functional.gelu(sums, approximate="tanh"),
+    "gelu": torch.nn.functional.gelu,
+    "silu": torch.nn.functional.silu,
+    "swiglu": _swiglu,
+}
+
+
 def settings_of(params: MatmulParams, *options: Any) -> Settings:
-    backend, device, remedies, strict, ignore, tune = options
+    backend, device, remedies, strict, ignore, tune, batch_invariant = options
     codes = (ignore,) if isinstance(ignore, str) else ignore
     if not isinstance(codes, (list, tuple, set, frozenset)):
         raise OperandError(f'ignore is {ignore!r}: give codes or bug ids, as ["K51"]')
@@ -37,6 +52,7 @@ def settings_of(params: MatmulParams, *options: Any) -> Settings:
         bool(strict),
         ",".join(codes),
         bool(tune),
+        None if batch_invariant is None else bool(batch_invariant),
     )
 
 
@@ -124,22 +140,19 @@ def through_operator(arguments: Arguments, params: MatmulParams, settings: Setti
     if c is not None and a.dim() == 1 and c.dim():
         c = c.unsqueeze(-2)
     # An activation is fused only where no gradient can be wanted.
+    activation = named_activation(params.activation) or params.activation
     differentiable = torch.is_grad_enabled() and out_dtype.is_floating_point
-    fused = (
-        None if differentiable and params.activation in ("relu", "gelu_tanh") else params.activation
-    )
-    result = apply(
-        _oriented("a", a, ops[0]), _oriented("b", b, ops[1]), c, bias, a_scale, b_scale,
-        alpha, beta, out_dtype, fused, *settings,
-    )  # fmt: skip
+    fused = None if differentiable and activation in _ACTIVATIONS else activation
+    left, right = _oriented("a", a, ops[0]), _oriented("b", b, ops[1])
+    if activation == "swiglu" and (c is not None or right.shape[-1] % 2):
+        raise OperandError("swiglu needs two halves of b's columns, gate and up, and takes no c")
+    result = apply(left, right, c, bias, a_scale, b_scale, alpha, beta, out_dtype, fused, *settings)
     if a.dim() == 1:
         result = result.squeeze(-2)
     if b.dim() == 1:
         result = result.squeeze(-1)
-    if fused is None and params.activation == "relu":
-        result = result.relu()
-    elif fused is None and params.activation == "gelu_tanh":
-        result = torch.nn.functional.gelu(result, approximate="tanh")
+    if fused != activation:
+        result = _ACTIVATIONS[activation](result)
     if out is None:
         return result
     if out.shape != result.shape or out.dtype != out_dtype:

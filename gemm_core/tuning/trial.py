@@ -12,8 +12,8 @@ from gemm_core.errors import OperandError
 from gemm_core.planner.decision import Decision
 from gemm_core.runtime import interpreter
 from gemm_core.runtime.devices import Memory
-from gemm_core.runtime.steps import activate
 from gemm_core.spec import GemmSpec, has_product
+from gemm_core.spec.activations import activate
 from gemm_core.spec.dtypes import DTYPES, FP8
 from gemm_core.spec.operands import MATRICES, SCALES, regions_of, stored_regions
 from gemm_core.spec.regions import SCRATCH, Region, as_numpy, byte_range
@@ -75,7 +75,7 @@ class Trial:
         self._beta = int(spec.accumulate)
         if not spec.accumulate:  # So that an element that is not written shows.
             self._host["out"][:] = -(2**31) if spec.out_dtype == "int32" else np.nan
-        self._picks = [_sample(extent, generator) for extent in (spec.batch, spec.m, spec.n)]
+        self._picks = [_sample(extent, generator) for extent in regions_of(spec)["out"].shape]
         self._expected = self._reference()
         self._memory: dict[str, Memory] = {}
         self._addresses: dict[str, int] = {}
@@ -155,7 +155,10 @@ class Trial:
         a, b, out = (views[name] for name in MATRICES)
         depth, expected = max(1, _CHUNK // max(spec.m, spec.n, 1)), []
         for index, rows, columns in self._strips():
-            total = np.zeros(out[index, rows][:, columns].shape, wide)
+            rows, columns = _both_halves(rows, out, 1, a), _both_halves(columns, out, 2, b)
+            total = np.zeros(
+                (a[index, :, :0][rows].shape[0], b[index, :0][:, columns].shape[1]), wide
+            )
             for start in range(0, spec.k, depth):
                 x = a[index, :, start : start + depth][rows].astype(wide)
                 y = b[index, start : start + depth][:, columns].astype(wide)
@@ -167,7 +170,9 @@ class Trial:
             for addend in (out if spec.accumulate else None, views.get("bias")):
                 if addend is not None:
                     total += addend[index, rows][:, columns].astype(wide)
-            expected.append(activate(total, spec.activation))
+            by_rows = spec.layout == "row"
+            activated = activate(total if by_rows else total.T, spec.activation)
+            expected.append(activated if by_rows else activated.T)
         return expected
 
     def _error(self, result: np.ndarray[Any, Any]) -> float:
@@ -181,6 +186,14 @@ class Trial:
             # Each result is of size one, unless its terms happened to cancel.
             size += max(float(np.linalg.norm(expected)) ** 2, expected.size / 4)
         return float((wrong / size) ** 0.5) if size else 0.0
+
+
+def _both_halves(picks: Any, out: Any, axis: int, factor: Any) -> Any:
+    """The rows or columns of a factor that make those of out, which swiglu may have halved."""
+    half = out.shape[axis]
+    if isinstance(picks, slice) or half == factor.shape[axis]:
+        return picks
+    return [*picks, *(each + half for each in picks)]
 
 
 def _sample(extent: int, generator: np.random.Generator) -> list[int]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gemm_core import IncompatibleError, gemm
+from gemm_core.spec.activations import ACTIVATIONS
 from gemm_core.spec.dtypes import DTYPES, FP8, PRODUCTS, SCALED_RESULTS
 from gemm_core.spec.regions import packed_strides
 from tests.support.kinds import Numpy
@@ -41,9 +42,12 @@ SUPPORTED = {
     **dict.fromkeys(("legacy", "legacy_64"), _LEGACY),
     **dict.fromkeys(("tiny", "small", "decode", "thin"), (*_LEGACY[:4], *_MIXED)),
     "syrk": _LEGACY[:4],
+    "hopper": [*_MIXED, _INT8[1], *(Types("int8", out, scaled=True) for out in SCALED_RESULTS)],
+    "triangle": _MIXED,
+    "invariant": (*_LEGACY[:4], *_MIXED),
 }
 # Each call of these compiles a kernel, or needs one array twice, so they have suites of their own.
-SPECIALISTS = ("tiny", "small", "decode", "thin", "syrk")
+SPECIALISTS = ("tiny", "small", "decode", "thin", "syrk", "hopper", "triangle", "invariant")
 BACKENDS = [name for name in SUPPORTED if name not in (None, "numpy", *SPECIALISTS)]
 EVERY_PRODUCT = [
     *(
@@ -108,7 +112,9 @@ class Placed:
         return values
 
 
-def check_random_call(rng, kind, types, backend=None, largest=(40, 40, 40), remedies=True):
+def check_random_call(
+    rng, kind, types, backend=None, largest=(40, 40, 40), remedies=True, **options
+):
     """`largest` bounds m, n and k."""
 
     def extent(most):
@@ -151,13 +157,19 @@ def check_random_call(rng, kind, types, backend=None, largest=(40, 40, 40), reme
     if rng.random() < 0.3 and min(a.ndim, b.ndim) > 1:
         values["bias"] = random(rng, n, types.out_dtype)
     if rng.random() < 0.2 and out_kind != "complex":
-        shared["activation"] = "relu" if out_kind == "int" else pick(rng, "relu", "gelu_tanh")
+        shared["activation"] = "relu" if out_kind == "int" else pick(rng, *ACTIVATIONS)
+    if is_gated := shared.get("activation") == "swiglu":
+        if b.ndim == 1 or n % 2:
+            shared["activation"], is_gated = "silu", False
+        else:
+            shape = (*shape[:-1], n // 2)
     if types.scaled:
         for name, vector in (("a_scale", (m, 1)), ("b_scale", (n,))):
             values[name] = rng.uniform(0.01, 0.1, pick(rng, (), vector)).astype(np.float32)
         if rng.random() < 0.2:
             del values[pick(rng, "a_scale", "b_scale")]
     style = pick(rng, "new", "new with c", "out", "out", "out in place", "out with c")
+    style = style.split()[0] if is_gated else style
     if "with c" in style:
         values["c"] = random(rng, pick(rng, shape, shape[-1:]), types.out_dtype)
     if style not in ("new", "out") and (kind.writable or "c" in values):
@@ -178,7 +190,7 @@ def check_random_call(rng, kind, types, backend=None, largest=(40, 40, 40), reme
     arguments = {name: each.array for name, each in placed.items()}
     try:
         result = gemm(
-            **arguments, **shared, **kind.options,
+            **arguments, **shared, **kind.options, **options,
             out=out and out.array, out_dtype=types.out_dtype, backend=backend, remedies=remedies,
         )  # fmt: skip
         assert result is out.array if out else kind.is_result(result)

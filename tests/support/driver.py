@@ -244,7 +244,12 @@ class MockLibrary:
             setattr(
                 self, name, ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * count_)(function)
             )
-        for name in ("cuLaunchKernel", "cuLaunchKernelEx", "cuMemsetD32Async"):
+        for name in (
+            "cuLaunchKernel",
+            "cuLaunchKernelEx",
+            "cuMemsetD32Async",
+            "cuTensorMapEncodeTiled",
+        ):
             setattr(self, name, standin[name])
 
     def __getitem__(self, name):

@@ -13,14 +13,14 @@ _HERE = Path(__file__).parent
 
 
 def _with_headers(source, seen):
-    """Each header is pasted in once, so that `_ASM` reaches it. ptx.cuh has a stand-in."""
+    """Each header is pasted in once, so that `_ASM` reaches it. One that is all PTX has a stand-in."""
 
     def header(found):
         if (name := found[1]) in seen:
             return ""
         seen.add(name)
-        if name == "ptx.cuh":
-            return header([0, "common.cuh"]) + (_HERE / "ptx.h").read_text()
+        if (standin := (_HERE / name).with_suffix(".h")).exists():
+            return header([0, "common.cuh"]) + header([0, "shared.cuh"]) + standin.read_text()
         beside = source.with_name(name)
         return _with_headers(beside if beside.exists() else KERNELS_FOLDER / name, seen)
 
@@ -31,9 +31,9 @@ def _with_headers(source, seen):
 def _compiled(kernel, folder):
     text = _with_headers(kernel.source, set())
     text = _ASM.sub(lambda found: f"{found[2]} = {found[1].replace('.', '_')}({found[3]});", text)
-    text += f'extern "C" void run(unsigned b, unsigned t, unsigned s, void *p) {{ host::run<{kernel.instance}>(b, t, s, p); }}'
+    text += f'extern "C" void run(unsigned b, unsigned t, unsigned s, unsigned c, void **p) {{ host::run<{kernel.instance}>(b, t, s, c, p); }}'
     target = folder / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.so"
-    options = ["-std=c++17", "-O1", "-w", "-fno-strict-aliasing", "-fvisibility-inlines-hidden", "-shared", "-fPIC"]  # fmt: skip
+    options = ["-std=c++17", "-O1", "-w", "-Wno-psabi", "-fno-strict-aliasing", "-fvisibility-inlines-hidden", "-shared", "-fPIC"]  # fmt: skip
     header = ["-include", Path(__file__).with_suffix(".h")]
     subprocess.run(["c++", *options, *header, "-x", "c++", "-", "-o", target], input=text.encode(), check=True)  # fmt: skip
     return Code(b"run", bytes(target))

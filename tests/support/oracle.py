@@ -1,5 +1,7 @@
 """Random data, and what float64 NumPy makes of it."""
 
+import math
+
 import numpy as np
 
 from gemm_core.spec.dtypes import DTYPES
@@ -8,6 +10,13 @@ ROUNDING = {
     "float16": 2**-11, "bfloat16": 2**-8, "float32": 2**-24, "complex64": 2**-23,
     "float64": 2**-53, "complex128": 2**-52, "int32": 0,
 }  # fmt: skip
+
+ACTIVATIONS = {
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+    "gelu": lambda x: x / 2 * np.vectorize(math.erfc, "d")(-x / 2**0.5),
+    "silu": lambda x: x * np.exp(-np.logaddexp(0, -x)),
+}
 
 
 def random(rng, shape, dtype):
@@ -57,12 +66,12 @@ def assert_product(
     rounded_early += abs(expected + addends[0]) * (bias is not None)
     for addend in addends:
         expected, size = expected + addend, size + abs(addend)
-    if activation == "relu":
-        expected = np.maximum(expected, 0)
+    if activation == "swiglu":  # The errors of a product's two factors, each times the other.
+        (gate, up), (gate_size, up_size) = np.split(expected, 2, -1), np.split(size, 2, -1)
+        size = gate_size * abs(up) + abs(ACTIVATIONS["silu"](gate)) * up_size
+        expected, rounded_early = ACTIVATIONS["silu"](gate) * up, 0
     elif activation:
-        expected = (
-            expected / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (expected + 0.044715 * expected**3)))
-        )
+        expected = ACTIVATIONS[activation](expected)
     out = result.dtype.name
     sums = 2**-11 if compute == "fp16" else min(ROUNDING[out], 2**-23)
     # fp8 tensor cores keep about 13 bits as they add; GPUs have a tanh of 11 bits.

@@ -1,7 +1,5 @@
 // Stands in for ptx.cuh on the host, after the PTX ISA's words on cp.async, ldmatrix and mma.
 
-inline char* shared_memory() { return host::shared; }
-
 // A copy lands as late as it may, so that a missing wait shows.
 namespace host {
 struct Copy {

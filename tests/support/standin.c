@@ -9,6 +9,7 @@
 #include <string.h>
 
 #include "floats.h"
+#include "tensor_map.h"
 
 enum {
     F32 = 0,
@@ -322,27 +323,56 @@ int cublasLtMatmul(Handle* h, Table* op, void* alpha, void* A, Table* a, void* B
 }
 
 /* The driver. A function is a kernel that kernels.h has compiled for the host. */
-typedef void (*Kernel)(unsigned blocks, unsigned threads, unsigned shared, void* argument);
+typedef void (*Kernel)(unsigned blocks, unsigned threads, unsigned shared, unsigned cluster,
+                       void** arguments);
+typedef struct {
+    unsigned id, padding, value[16];
+} Attribute;
 typedef struct {
     unsigned grid[3], block[3], shared;
-    void *stream, *attributes;
+    void* stream;
+    Attribute* attributes;
     unsigned count;
 } Config;
 
-int cuLaunchKernel(Kernel kernel, unsigned blocks, unsigned y, unsigned z, unsigned threads,
-                   unsigned ty, unsigned tz, unsigned shared, void* stream, void** arguments,
-                   void** extra) {
+int cuLaunchKernelEx(Config* c, Kernel kernel, void** arguments, void** extra) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    if (!blocks || y * z * ty * tz != 1 || extra) return 1;
+    unsigned blocks = c->grid[0], cluster = 1;
+    for (Attribute* each = c->attributes; each < c->attributes + c->count; ++each)
+        if (each->id == 4) cluster = each->value[0] * each->value[1] * each->value[2];
+    if (!blocks || blocks % cluster || c->grid[1] * c->grid[2] * c->block[1] * c->block[2] != 1 ||
+        extra)
+        return 1;
     pthread_mutex_lock(&lock);
     ++kernels_launched;
-    if (!skip_arithmetic) kernel(blocks, threads, shared, *arguments);
+    if (!skip_arithmetic) kernel(blocks, c->block[0], c->shared, cluster, arguments);
     pthread_mutex_unlock(&lock);
     return 0;
 }
-int cuLaunchKernelEx(Config* c, Kernel kernel, void** arguments, void** extra) {
-    return cuLaunchKernel(kernel, c->grid[0], c->grid[1], c->grid[2], c->block[0], c->block[1],
-                          c->block[2], c->shared, c->stream, arguments, extra);
+int cuLaunchKernel(Kernel kernel, unsigned blocks, unsigned y, unsigned z, unsigned threads,
+                   unsigned ty, unsigned tz, unsigned shared, void* stream, void** arguments,
+                   void** extra) {
+    Config config = {{blocks, y, z}, {threads, ty, tz}, shared, stream, NULL, 0};
+    return cuLaunchKernelEx(&config, kernel, arguments, extra);
+}
+/* With the limits that the driver's manual gives. */
+int cuTensorMapEncodeTiled(MockTensorMap* map, int type, int rank, const char* data, i64* extents,
+                           i64* strides, int* box, int* steps, int interleave, int swizzle,
+                           int promotion, int fill) {
+    int size = type + 1, wrong = (i64)map % 64 || (i64)data % 16 || rank != 3 || type > 1;
+    wrong |=
+        box[0] * size % 16 || box[2] != 1 || (swizzle && (swizzle != 3 || box[0] * size != 128));
+    for (int i = 0; i < 3; ++i)
+        wrong |=
+            extents[i] < 1 || extents[i] > 1L << 32 || box[i] < 1 || box[i] > 256 || steps[i] != 1;
+    for (int i = 0; i < 2; ++i) wrong |= strides[i] % 16 || strides[i] >= 1L << 40;
+    *map = (MockTensorMap){data,
+                           {extents[0], extents[1], extents[2]},
+                           {strides[0], strides[1]},
+                           {box[0], box[1]},
+                           size,
+                           swizzle};
+    return wrong || interleave || fill;
 }
 int cuMemsetD32Async(uint32_t* data, uint32_t value, size_t count, void* stream) {
     while (count--) *data++ = value;

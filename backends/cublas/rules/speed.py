@@ -19,9 +19,7 @@ def slow_shape(spec: GemmSpec, env: Environment) -> Results:
     if direct < max(_SLOWDOWN * limit, limit + _LOST_TIME):
         return
     for backend in registry.backends():
-        if backend.is_specialist and not (
-            backend.needs_symmetry or any(backend.objections(spec, env))
-        ):
+        if backend.is_for_slow_shapes and not any(backend.objections(spec, env)):
             ours = backend.estimate(spec, env)
             if ours and direct > ours * margin("specialist", env) + _LOST_TIME:
                 # It has no figure, so that it is the same over a range of m.

@@ -10,6 +10,10 @@ typedef long long i64;
 constexpr int THREADS = 256;
 constexpr int PER_THREAD = 8;
 
+#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
+__device__ constexpr int pieces(int extent, int size) { return (extent + size - 1) / size; }
+
 template <class T> struct alignas(2 * sizeof(T)) Complex {
     T re, im;
 };
@@ -68,6 +72,16 @@ template <class X> __device__ inline void store(bfloat16* place, X x) {
 #endif
 }
 
+// Two neighbours, in one aligned write.
+template <class T> __device__ inline void store_pair(T* place, float first, float second) {
+    struct alignas(2 * sizeof(T)) Pair {
+        T values[2];
+    } pair;
+    store(pair.values, first);
+    store(pair.values + 1, second);
+    *reinterpret_cast<Pair*>(place) = pair;
+}
+
 template <class T> __device__ inline Complex<T> operator+(Complex<T> x, Complex<T> y) {
     return {x.re + y.re, x.im + y.im};
 }
@@ -76,6 +90,15 @@ template <class T> __device__ inline Complex<T> operator*(Complex<T> x, Complex<
 }
 template <class T> __device__ inline T conjugate(T x) { return x; }
 template <class T> __device__ inline Complex<T> conjugate(Complex<T> x) { return {x.re, -x.im}; }
+
+// The 16 bytes that start `skip` bytes into the 32 of low and high.
+__device__ inline uint4 shifted(uint4 low, uint4 high, u32 skip) {
+    u32 w[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    UNROLLED(i, 6) w[i] = skip & 8 ? w[i + 2] : w[i];
+    UNROLLED(i, 5) w[i] = skip & 4 ? w[i + 1] : w[i];
+    UNROLLED(i, 4) w[i] = __funnelshift_r(w[i], w[i + 1], 8 * (skip & 3));
+    return make_uint4(w[0], w[1], w[2], w[3]);
+}
 
 // Fills SIZE bytes: the first `valid`, an even number, from src, and the rest with zeros.
 template <int SIZE> __device__ inline void copy_partly(char* dst, const char* src, int valid) {

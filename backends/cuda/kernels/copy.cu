@@ -14,17 +14,6 @@ template <int JOBS> struct LineJobs {
     Lines jobs[JOBS];
 };
 
-// The 16 bytes that start `skip` bytes into the 32 of low and high.
-__device__ inline uint4 shifted(uint4 low, uint4 high, u32 skip) {
-    u32 w[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-    if (skip & 8)
-        for (int i = 0; i < 6; ++i) w[i] = w[i + 2];
-    if (skip & 4)
-        for (int i = 0; i < 5; ++i) w[i] = w[i + 1];
-    for (int i = 0; i < 4; ++i) w[i] = __funnelshift_r(w[i], w[i + 1], 8 * (skip & 3));
-    return make_uint4(w[0], w[1], w[2], w[3]);
-}
-
 // Each thread writes one aligned 16-byte chunk, from aligned reads, however src and dst are
 // aligned.
 template <class T> __device__ inline void copy_chunk(const Lines& job) {

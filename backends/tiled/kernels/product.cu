@@ -12,7 +12,9 @@ template <class T> struct Matrices {
     i64 stride, ld, extent;
 };
 
-template <class T> __device__ inline T scaled(T x, double factor, double) { return T(factor) * x; }
+template <class T> __device__ inline T scaled(T x, double factor, double) {
+    return times(T(factor), x);
+}
 // A complex product with one would turn an infinity into NaN.
 template <class T> __device__ inline Complex<T> scaled(Complex<T> x, double re, double im) {
     return re == 1 && im == 0 ? x : Complex<T>{T(re), T(im)} * x;

@@ -1,16 +1,7 @@
 // The instructions that C++ has no words for. All but the copies need compute capability 8.
 #pragma once
 
-#include "common.cuh"
-
-__device__ inline char* shared_memory() {
-    extern __shared__ uint4 memory[];
-    return reinterpret_cast<char*>(memory);
-}
-
-__device__ inline u32 shared_address(const void* place) {
-    return u32(__cvta_generic_to_shared(place));
-}
+#include "shared.cuh"
 
 // Starts to fill SIZE aligned bytes of shared memory: the first `valid` from src, the rest with 0.
 // Behind an `if` in place of `wanted`, the compiler would work out each address afresh.

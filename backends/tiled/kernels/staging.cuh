@@ -3,9 +3,6 @@
 
 #include "ptx.cuh"
 
-#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
-
-__device__ constexpr int pieces(int extent, int size) { return (extent + size - 1) / size; }
 __device__ constexpr int smaller(int x, int y) { return x < y ? x : y; }
 
 // Whether start + offset < END, given that start < STEP. Mostly that is known as it compiles.

@@ -56,10 +56,17 @@ class _Tiles:
             )  # fmt: skip
             if tiling.sums is not None:
                 regions = regions_of(derive(spec, scaling=None))
-                sums = regions["out"]._replace(buffer="sums", dtype=tiling.sum_dtype)
-                step = Epilogue(sums, regions["out"], vectors_of(regions), spec.activation)
+                spec = derive(
+                    spec,
+                    out_dtype=tiling.sum_dtype,
+                    bias=False,
+                    activation=None,
+                    ldc=None,
+                    stride_c=None,
+                )
+                sums = regions_of(spec)["out"]._replace(buffer="sums")
+                step = Epilogue(sums, regions["out"], vectors_of(regions), recipe.spec.activation)
                 self.finishes[size] = Executable(tuple(gpu.compile(step)))
-                spec = derive(spec, out_dtype=tiling.sum_dtype, bias=False, activation=None)
             limit = min(scratch or request.scratch_limit, request.scratch_limit)
             tile = request._replace(spec=spec, views=(), reserved=0, scratch_limit=limit)
             decision = enforce(decide(tile, tuned_choice(tile) or Choice()), quietly=True)
@@ -91,7 +98,8 @@ class Pipeline:
     def __init__(self, decision: Decision, gpu: Gpu, repeats: bool) -> None:
         """`repeats` if one call runs it several times, for the matrices of a batch."""
         self.request, self.gpu, self._repeats = decision.request, gpu, repeats
-        self.recipe = plain_recipe(self.request.spec, self.request.views, 0)
+        spec, views = self.request.spec, self.request.views
+        self.recipe = plain_recipe(spec, views, 0, self.request.needs_fixed_order)
         self.operands = tiled_operands(self.recipe)
         self._roomy = choose_tiling(self.recipe, None)
         self._latest: tuple[int | None, _Tiles] | None = None

@@ -26,7 +26,9 @@ class TiledOperand(NamedTuple):
     axes: tuple[int | None, ...]
 
     def extents(self, size: Block) -> tuple[int, ...]:
-        return tuple([1 if axis is None else size[axis] for axis in self.axes])
+        """The out of swiglu is narrower than the block."""
+        pairs = zip(self.axes, self.region.shape, strict=True)
+        return tuple([1 if axis is None else min(size[axis], most) for axis, most in pairs])
 
     def part(self, start: Block, size: Block) -> Region:
         starts = tuple([0 if axis is None else start[axis] for axis in self.axes])
@@ -93,6 +95,10 @@ def _cut(block: Block, whole: Block, axis: str, pieces: int) -> Block:
     return block._replace(**{axis: size})
 
 
+def _wider_axis(block: Block, recipe: Recipe) -> str:
+    return "m" if block.m >= block.n or "n" in recipe.uncut else "n"
+
+
 def choose_tiling(recipe: Recipe, budget: int | None) -> Tiling:
     """The best that fits `budget` bytes, or the smallest if none does."""
     spec = recipe.spec
@@ -100,7 +106,7 @@ def choose_tiling(recipe: Recipe, budget: int | None) -> Tiling:
     tiling = Tiling(recipe, whole)
     if tiling.nbytes >= _WORTH_OVERLAPPING:
         # The smaller input stays on the GPU while the other streams past it.
-        axis = "batch" if spec.batch >= _OVERLAPPED_TILES else "m" if spec.m >= spec.n else "n"
+        axis = "batch" if spec.batch >= _OVERLAPPED_TILES else _wider_axis(whole, recipe)
         if axis == "batch" or getattr(whole, axis) >= _OVERLAPPED_TILES * 128:
             tiling = Tiling(recipe, _cut(whole, whole, axis, _OVERLAPPED_TILES))
     if budget is None or tiling.nbytes <= budget:
@@ -108,11 +114,11 @@ def choose_tiling(recipe: Recipe, budget: int | None) -> Tiling:
 
     block = whole
     while (tiling := Tiling(recipe, block)).nbytes > budget:
-        axis = "m" if block.m >= block.n else "n"
+        axis = _wider_axis(block, recipe)
         widest = getattr(block, axis)
         if block.batch > 1:
             axis = "batch"
-        elif block.k > max(_SMALLEST, widest // _THINNEST_PIECE):
+        elif block.k > max(_SMALLEST, widest // _THINNEST_PIECE) and "k" not in recipe.uncut:
             axis = "k"
         elif widest <= _SMALLEST:
             break

@@ -20,7 +20,7 @@ enum Word {
 };
 enum ScalarType { FLOAT16, FLOAT32, FLOAT64, INT32, COMPLEX64, COMPLEX128 };
 // native.py keeps to these.
-enum { MOST_ARGUMENTS = 24, STRUCT_WORDS = 512, LOCALS_BYTES = 4096 };
+enum { MOST_ARGUMENTS = 24, STRUCT_WORDS = 512, LOCALS_BYTES = 4096, LOCALS_ALIGNMENT = 64 };
 
 // Wherever CUDA runs, the caller removes the arguments and each takes a whole word. So one type
 // serves for every function of integers and pointers, and a function ignores those it has not.
@@ -33,7 +33,7 @@ typedef struct {
     const int64_t* next;
     size_t used; // of `structs`
     alignas(16) int64_t structs[STRUCT_WORDS];
-    alignas(16) char locals[LOCALS_BYTES];
+    alignas(LOCALS_ALIGNMENT) char locals[LOCALS_BYTES];
 } Machine;
 
 static uint16_t float16_bits(double value) {

@@ -12,7 +12,7 @@ from gemm_core.config import cache_dir
 
 INSTANCES = {
     "copy": ["copy_lines<u8, 2>", "copy_lines<u64, 1>", "transpose<u16>", "convert<float8_e4m3fn, bfloat16, 3, u32>", "convert<complex128, complex128, 5, u64>"],
-    "epilogue": ["epilogue<float32, float16>", "epilogue<int32, int32>", "epilogue<int32, bfloat16>", "epilogue<complex64, complex64>", "epilogue<float64, float64>"],
+    "epilogue": ["epilogue<float32, float16, 2>", "epilogue<int32, int32, 1>", "epilogue<int32, bfloat16, 1>", "epilogue<complex64, complex64, 1>", "epilogue<float64, float64, 2>"],
     "mirror": ["mirror<float32, 0>", "mirror<complex128, 1>"],
     "split": ["max_exponent<1>", "max_exponent<32>", "balance", "split"],
 }  # fmt: skip
@@ -26,10 +26,18 @@ SPECS = {
     "decode": GemmSpec(m=8, n=50257, k=768, dtype="bf16", trans_b=True),
 }
 
+# Those of matmul.cu: each kind of operand, tile and scheduler.
+HOPPER_SPECS = [
+    ("hopper", GemmSpec(m=4095, n=4095, k=4095, dtype="fp16", accumulate=True), "shared_128x256"),
+    ("hopper", GemmSpec(m=4096, n=4096, k=4096, dtype="int8", trans_b=True, scaling="vector", activation="swiglu", bias=True), "turns_128x192"),
+    ("triangle", GemmSpec(m=4096, n=4096, k=4096, dtype="bf16", out_dtype="fp32", trans_a=True), "turns_128x128"),
+]  # fmt: skip
+
 
 def kernels_for(gpu):
     env = Environment.describe(gpu=gpu)
-    return KERNELS + [kernel for name, spec in SPECS.items() for kernel in registry.backend_named(name).tiled(spec, env).kernels()]  # fmt: skip
+    on_hopper = [registry.backend_named(name).tiled(spec, env, config).kernel() for name, spec, config in HOPPER_SPECS if gpu == "H100"]  # fmt: skip
+    return on_hopper + KERNELS + [kernel for name, spec in SPECS.items() for kernel in registry.backend_named(name).tiled(spec, env).kernels()]  # fmt: skip
 
 
 @pytest.fixture

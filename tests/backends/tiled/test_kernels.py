@@ -5,19 +5,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from gemm_core import DeviceArray, Environment, GemmSpec, registry
+from gemm_core import Environment, GemmSpec, registry
 from gemm_core.backends.tiled.backend import CONFIGS_OF
-from gemm_core.dispatch.planning import request_for
-from gemm_core.planner.decision import Choice, decide
-from gemm_core.planner.options import Options
-from gemm_core.plans import Plan
 from gemm_core.spec import stored
 from gemm_core.spec.dtypes import DTYPES, HALVES
-from gemm_core.spec.operands import MATRICES, stored_regions
-from gemm_core.spec.regions import byte_range
-from tests.support.calls import GUARD, SUPPORTED, check_random_call, pick
-from tests.support.kinds import GPU_KINDS, Numpy
-from tests.support.oracle import assert_product, random, with_non_finite
+from tests.support.calls import SUPPORTED, check_random_call, pick
+from tests.support.kinds import GPU_KINDS
+from tests.support.specs import check_spec
 
 pytestmark = pytest.mark.filterwarnings("ignore::gemm_core.GemmWarning")
 # The largest batch, m, n and k.
@@ -25,6 +19,7 @@ SIZES = {
     "tiny": [(700, 4, 4, 4), (90, 16, 16, 16), (90, 2, 2, 64)],
     "small": [(12, 32, 32, 32), (3, 100, 100, 200)],
     "decode": [(1, 32, 70, 2500)],
+    "invariant": [(1, 300, 200, 300), (3, 20, 70, 900)],
     "thin": [(1, 3000, 8, 20), (1, 8, 3000, 20), (1, 8, 8, 9000), (2, 150, 40, 600)],
 }
 CASES = [(backend, config) for backend, configs in CONFIGS_OF.items() for config in configs]
@@ -32,7 +27,7 @@ CASES = [(backend, config) for backend, configs in CONFIGS_OF.items() for config
 
 def random_spec(rng, backend, config):
     batch, m, n, k = (int(pick(rng, rng.integers(1, most + 1), rng.integers(most // 2, most) + 1, most)) for most in pick(rng, *SIZES[backend]))  # fmt: skip
-    types = pick(rng, *(each for each in SUPPORTED[backend] if "fma" in config or each.dtype in HALVES))  # fmt: skip
+    types = pick(rng, *(each for each in SUPPORTED[backend] if (each.dtype in HALVES) == ("fma" not in config) or (config.endswith("k")  and "fma" in config)))  # fmt: skip
     size, is_direct = DTYPES[types.dtype].size, "direct" in config
     spec = GemmSpec(
         batch=batch, m=m, n=n, k=k + -k % 8 * is_direct, dtype=types.dtype, out_dtype=types.out_dtype,
@@ -40,7 +35,7 @@ def random_spec(rng, backend, config):
         layout="row" if is_direct else pick(rng, "row", "row", "col"),
         alignment=16 if is_direct else min(pick(rng, 16, 16, size, 2 * size), 16),
         accumulate=rng.random() < 0.3, bias=rng.random() < 0.3,
-        activation=None if "complex" in types.dtype else pick(rng, None, None, "relu", "gelu_tanh"),
+        activation=None if "complex" in types.dtype else pick(rng, None, None, "relu", "gelu_tanh", "gelu", "silu"),
     )  # fmt: skip
     changes = {}
     for matrix in stored(spec):
@@ -49,40 +44,6 @@ def random_spec(rng, backend, config):
         if rng.random() < 0.15 and matrix.name != "out":
             changes[matrix.stride_name] = 0
     return spec.replace(**changes)
-
-
-def check_spec(rng, spec, backend, config):
-    """An input may end its allocation, so that a sanitizer sees any read past it."""
-    regions, flats, values, addresses, on_gpu = stored_regions(spec), {}, {}, {}, {}
-    for name, region in regions.items():
-        dtype = DTYPES[region.dtype]
-        start = GUARD + (name in MATRICES) * -(-(spec.alignment % 16) // dtype.size)
-        length = start + byte_range(region)[1] // dtype.size + (GUARD if name == "out" else pick(rng, 0, GUARD))  # fmt: skip
-        flats[name] = np.full(length, np.nan, dtype.numpy)
-        values[name] = Numpy().view(flats[name], start, region.shape, region.strides)
-        if name != "out" or spec.accumulate:
-            drawn = random(rng, region.shape, region.dtype)
-            values[name][...] = with_non_finite(rng, drawn) if rng.random() < 0.1 else drawn
-        on_gpu[name] = DeviceArray.from_numpy(flats[name])
-        addresses[name] = on_gpu[name].address + start * dtype.size
-
-    decision = decide(request_for(spec, None, Options(backend)), Choice(backend, config))
-    assert (decision.backend, decision.remedies) == (backend, ())
-    scalars = {"alpha": pick(rng, 1, 0.5 - 2j if "complex" in spec.dtype else -1.25), "beta": pick(rng, 1, 2) * spec.accumulate}  # fmt: skip
-    Plan(decision)(**addresses, **scalars)
-
-    def multiplied(name, op):
-        matrix = values[name] if op == "N" else values[name].swapaxes(-1, -2)
-        return matrix.conj() if op == "C" else matrix
-
-    old, before = values["out"].copy(), flats["out"].copy()
-    flats["out"][...] = on_gpu["out"].to_numpy()
-    bias = values.get("bias")
-    bias = bias[:, None] if spec.bias and spec.layout == "col" else bias
-    a, b = multiplied("a", spec.trans_a), multiplied("b", spec.trans_b)
-    assert_product(values["out"], a, b, c=old, bias=bias, activation=spec.activation, **scalars)
-    values["out"][...] = old
-    assert flats["out"].tobytes() == before.tobytes(), "something outside out was written"
 
 
 def check_config(backend, config, count):

@@ -1,0 +1,1 @@
+"""Our own tensor-core kernels for Hopper, for what cuBLAS cannot do."""

@@ -1,0 +1,114 @@
+// What becomes of a warp's sums: they are finished in their registers, and then stored.
+#pragma once
+
+#include "arithmetic.cuh"
+#include "patches.cuh"
+
+enum Scaling { UNSCALED, TENSOR, VECTOR };
+
+// The first of a warp's results.
+struct Corner {
+    int matrix, row, column;
+};
+
+// Row-major results. SWIGLU's tile has the gates in its first half, and gives half as many results.
+template <class T, bool ALIGNED, bool ACCUMULATES, bool HAS_BIAS, Scaling SCALING,
+          Activation ACTIVATION, int PATCH_WIDTH>
+struct Output {
+    static constexpr bool GATED = ACTIVATION == SWIGLU;
+    typedef Patch<T, 8, PATCH_WIDTH, ALIGNED> Rows;
+    typedef Math<float> M;
+
+    T* data;
+    i64 stride, ld, rows, columns;
+    const T* bias;
+    const float *a_scale, *b_scale;
+    double alpha, beta;
+
+    __device__ T* at(Corner corner, int row, int column) const {
+        return data + corner.matrix * stride + row * ld + column;
+    }
+
+    // Leaves float32's bits. What lies outside the result is computed from the nearest inside it.
+    template <class S, bool INTEGERS>
+    __device__ void finish(typename S::Sums& sums, Corner corner) const {
+        constexpr int GROUPS = S::N / 8 / (1 + GATED);
+        int lane = threadIdx.x % WARP;
+        auto row_of = [&](int band, int half) {
+            return min(corner.row + band * SLAB + half * 8 + lane / 4, int(rows) - 1);
+        };
+        float row_scales[S::BANDS][2], factor = alpha, old_factor = beta;
+        UNROLLED(band, S::BANDS)
+            UNROLLED(half, 2)
+                row_scales[band][half] =
+                    SCALING ? a_scale[SCALING == VECTOR ? row_of(band, half) : 0] : 1;
+
+        UNROLLED(group, GROUPS)
+            UNROLLED(odd, 2) {
+                int column = min(corner.column + group * 8 + lane % 4 * 2 + odd, int(columns) - 1);
+                float scales[1 + GATED], biases[1 + GATED];
+                UNROLLED(up, 1 + GATED) {
+                    int of_b = column + up * int(columns);
+                    scales[up] = SCALING ? b_scale[SCALING == VECTOR ? of_b : 0] : 1;
+                    biases[up] = HAS_BIAS ? widen(bias[of_b]) : 0;
+                }
+                UNROLLED(band, S::BANDS)
+                    UNROLLED(half, 2) {
+                        u32* sum = &sums[band][group * 4 + half * 2 + odd];
+                        float x[1 + GATED];
+                        UNROLLED(up, 1 + GATED) {
+                            u32 bits = sum[up * GROUPS * 4];
+                            x[up] = INTEGERS ? float(int(bits)) : __uint_as_float(bits);
+                            if (SCALING)
+                                x[up] = times(times(x[up], row_scales[band][half]), scales[up]);
+                            x[up] = times(x[up], factor);
+                            if (ACCUMULATES && old_factor != 0)
+                                x[up] += times(old_factor,
+                                               widen(*at(corner, row_of(band, half), column)));
+                            if (HAS_BIAS) x[up] += biases[up];
+                        }
+                        if (ACTIVATION != NONE) x[0] = M::activated(x[0], ACTIVATION);
+                        *sum = __float_as_uint(GATED ? x[0] * x[GATED] : x[0]);
+                    }
+            }
+    }
+
+    template <class S>
+    __device__ void write(const typename S::Sums& sums, Corner corner, char* patch) const {
+        int lane = threadIdx.x % WARP;
+        UNROLLED(band, S::BANDS)
+            UNROLLED(half, 2)
+                UNROLLED(part, S::N / (1 + GATED) / PATCH_WIDTH) {
+                    int row = corner.row + band * SLAB + half * 8;
+                    int column = corner.column + part * PATCH_WIDTH;
+                    Rows out = {reinterpret_cast<T*>(patch), at(corner, row, column), ld,
+                                int(rows) - row, int(columns) - column};
+                    UNROLLED(group, PATCH_WIDTH / 8) {
+                        const u32* pair =
+                            &sums[band][(part * PATCH_WIDTH / 8 + group) * 4 + half * 2];
+                        out.put_pair(lane / 4, group * 8 + lane % 4 * 2, __uint_as_float(pair[0]),
+                                     __uint_as_float(pair[1]));
+                    }
+                    out.write();
+                }
+    }
+
+    // To their places across the diagonal. A result that two tiles write has the same bits in both.
+    template <class S>
+    __device__ void write_mirrored(const typename S::Sums& sums, Corner corner, char* patch) const {
+        constexpr int LINES = 16;
+        typedef Patch<T, LINES, 16, ALIGNED> Columns;
+        static_assert(Columns::BYTES <= Rows::BYTES);
+        int lane = threadIdx.x % WARP;
+        UNROLLED(band, S::BANDS)
+            UNROLLED(part, S::N / LINES) {
+                int row = corner.column + part * LINES, column = corner.row + band * SLAB;
+                Columns out = {reinterpret_cast<T*>(patch), at(corner, row, column), ld,
+                               int(rows) - row, int(columns) - column};
+                UNROLLED(i, LINES / 2)
+                    store(out.place(i / 4 * 8 + lane % 4 * 2 + i % 2, i / 2 % 2 * 8 + lane / 4),
+                          __uint_as_float(sums[band][part * LINES / 2 + i]));
+                out.write();
+            }
+    }
+};
