@@ -112,7 +112,7 @@ def test_binding_a_copy_is_refused():
 
 
 def test_a_plan_explains_itself():
-    spec, env = GemmSpec(m=4096, n=50257, k=768, dtype="bf16"), Environment.describe(gpu="H100")
+    spec, env = GemmSpec(m=4096, n=50257, k=768, dtype="bf16"), Environment.describe(gpu="A100")
     text = str(plan(spec, env))
     for words in (
         "backend: lt; remedies: realign",

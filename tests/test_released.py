@@ -105,12 +105,12 @@ def test_the_choices_of_a_tuning_cache_still_decide(request, tmp_path, real):
         matmul = compile_schedule(decision, session.gpu).launches[-1]
         suggestions = [tuple(each.algo) for each in _heuristic(session, second, 8)]
         place = suggestions.index(matmul.arguments[12].fields)
-        return plan(classic).backend, place, plan(unpadded).remedies
+        return plan(classic).backend, place, plan(unpadded).backend, plan(unpadded).remedies
 
-    assert choices() == ("lt", 0, ("realign",))
+    assert choices() == ("lt", 0, "hopper", ())
     shutil.copy(TUNING, tmp_path)
     configure(cache_dir=tmp_path)
-    assert choices() == ("gemm_ex", 1, ())
+    assert choices() == ("gemm_ex", 1, "lt", ())
     plan(GemmSpec(m=8, n=8, k=8, dtype="fp32"), tune=True)
     *kept, _ = json.loads((tmp_path / TUNING.name).read_text())["entries"]
     assert kept == [entry | {"config": None, "own_kernels": False} for entry in content["entries"]]

@@ -97,7 +97,7 @@ class Acceleration:
 def accelerate(
     model: Any, *, tokens: int = 8192, dtype: Any = None, env: Environment | None = None
 ) -> Acceleration:
-    """Reroute, in place, each `torch.nn.Linear` of `model` that a remedy speeds up.
+    """Reroute, in place, each `torch.nn.Linear` of `model` whose odd size slows cuBLAS.
 
     `tokens` is the most rows that a layer will see at once. `dtype` is the type that it will run
     in: by default autocast's if that is on, and else its weight's. `env` is by default the GPU of
@@ -158,7 +158,7 @@ def _sizes(tokens: int) -> Iterator[int]:
 
 
 def _fewest_rows(layer: Any, dtype: str | None, tokens: int, env: Environment) -> int | None:
-    """From how many rows of input on a remedy pays, if it does within `tokens`."""
+    """From how many rows of input on the planner's way pays, if it does within `tokens`."""
     if dtype is None or not env.has_gpu:
         return None
     compute = "tf32" if dtype == "float32" and allows_tf32() else None
@@ -173,6 +173,8 @@ def _fewest_rows(layer: Any, dtype: str | None, tokens: int, env: Environment) -
         )
         if slow - fast > _WORTHWHILE_LOSS:
             decision = decision_for(request_for(spec, env, Options()))
-            if decision.schedule and "realign" in decision.remedies:
+            if decision.schedule and (
+                "realign" in decision.remedies or decision.backend == "hopper"
+            ):
                 return rows
     return None

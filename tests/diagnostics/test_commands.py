@@ -15,7 +15,7 @@ def test_check_as_json():
     (report,) = answer["reports"]
     assert answer["environment"]["cc"] == "9.0"
     assert (report["spec"]["n"], report["count"]) == (50257, 1)
-    assert report["plan"] == {"backend": "lt", "remedies": ["realign"]}
+    assert report["plan"] == {"backend": "hopper", "remedies": []}
     assert report["findings"][0].keys() >= {"code", "severity", "message", "fix", "remedy"}
     assert {"name": "gemm_ex", "objections": []} in report["backends"]
     assert "driver-too-old" in [item["code"] for item in report["unchecked"]]

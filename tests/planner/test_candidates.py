@@ -60,14 +60,16 @@ def test_a_low_estimate_wins_with_no_remedy():
     ]
 
 
-def test_a_high_estimate_loses_whatever_its_priority():
+def test_a_high_estimate_loses_whatever_its_priority(cublas_alone):
     register_backend(Anything(1.0, priority=1000))
     assert outline(GPT2) == ("lt", ("realign",))
     assert outline(GPT2, backend="anything") == ("anything", ())
 
 
 @pytest.mark.parametrize(("priority", "backend"), [(100, "anything"), (-5, "lt")])
-def test_with_no_estimate_priority_decides_and_cublas_remedies_apply(priority, backend):
+def test_with_no_estimate_priority_decides_and_cublas_remedies_apply(
+    cublas_alone, priority, backend
+):
     register_backend(Anything(priority=priority))
     assert outline(GPT2) == (backend, ("realign",))
 

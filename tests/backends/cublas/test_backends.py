@@ -155,7 +155,7 @@ def test_streams_are_ordered_held_and_waited_for(standin):
         assert effects(stranger, a) == ([(0, 9)], [], [9])
 
 
-def test_without_scratch_the_direct_call_runs_if_it_is_legal(standin):
+def test_without_scratch_the_direct_call_runs_if_it_is_legal(standin, cublas_alone):
     large, large_out = DeviceArray((2047, 2047), "fp16"), DeviceArray((2047, 2047), "fp16")
     a, c, out = ones(63, 63, dtype="int8"), ones(63, dtype="int32"), ones(63, 63, dtype="int32")
     standin.gpu.workspace(0, 2**20)

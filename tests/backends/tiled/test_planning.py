@@ -180,7 +180,7 @@ def test_very_short_padded_lines_fit(gpu, name):
         assert plan(spec, env, backend=name).remedies == ()
 
 
-def test_strict_takes_a_remedy_that_gains_little():
+def test_strict_takes_a_remedy_that_gains_little(cublas_alone):
     spec = GemmSpec(m=648, n=269, k=2207, dtype="fp16")
     assert diagnose(spec, H100).plan.remedies == ()
     assert diagnose(spec, H100, strict=True).plan.remedies == ("realign",)
