@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks import calls, host, models, number_types, roofline, shapes
+from benchmarks import calls, hopper, host, models, number_types, roofline, shapes
 from benchmarks.shapes import Row
 from gemm_core import Environment, configure
 
@@ -20,14 +20,15 @@ PARTS = {
         calls.repeat_calls, calls.first_calls, calls.jax_gradient, calls.reversed_batch,
         roofline.listed_shares, roofline.family_shares, roofline.any_shapes, roofline.decode,
         roofline.symmetric, roofline.compile_times,
-        shapes.aligned, shapes.misaligned,
+        hopper.misaligned, hopper.symmetric_halves, hopper.swiglu, hopper.scaled_int8,
+        hopper.batch_invariant, shapes.aligned,
         shapes.random_shapes, number_types.int8, number_types.int8_to_float32, number_types.split,
         number_types.split_shapes,
         number_types.float16, number_types.long_k, host.host_rivals, host.host_choice,
         host.out_of_core, shapes.rivals, models.gpt2,
     )
 }  # fmt: skip
-_MOST_ROWS = 25
+_MOST_ROWS = 30
 _OURS = "share, gemm", "speed-up"
 
 
@@ -57,8 +58,11 @@ def _by_group(rows: list[Row]) -> Iterator[Row]:
 def table(rows: list[Row]) -> str:
     summary = ""
     if "speed-up" in rows[0] and "group" in rows[0]:
+        groups = _markdown(list(_by_group(rows)))
+        if len(rows) <= _MOST_ROWS:
+            return f"{groups}\n\n{_markdown(rows)}"
         lowest = sorted(rows, key=lambda row: row["speed-up"])[:5]
-        return f"{_markdown(list(_by_group(rows)))}\n\nThe five lowest:\n\n{_markdown(lowest)}"
+        return f"{groups}\n\nThe five lowest:\n\n{_markdown(lowest)}"
     if "torch.mm, us" in rows[0]:
         speedups = [row["gemm"] for row in rows]
         summary = (

@@ -95,6 +95,28 @@ def vocabulary(rng: Random) -> Shape:
     return Shape("vocabulary", "random", 1, m, n, k, "NT", rng.choice(HALVES))
 
 
+def misaligned(rng: Random) -> Shape:
+    """With as much arithmetic as the listed ones, and one side or all three no multiple of 8."""
+    sizes = [each.operations for each in listed() if each.group == "misaligned"]
+    while True:
+        odd = rng.choice(("m", "n", "n", "k", "mnk"))
+        m, n, k = (8 * _between(rng, 4, 6400) + rng.randint(1, 7) * (each in odd) for each in "mnk")
+        layout = "TN" if odd == "m" else rng.choice(("NN", "NT"))
+        shape = Shape("misaligned", "random", 1, m, n, k, layout, "bfloat16")
+        if min(sizes) <= shape.operations <= max(sizes):
+            return shape
+
+
+def gram(rng: Random) -> Shape:
+    side, k = (8 * _between(rng, 384, 1024) for _ in "mk")
+    return Shape("gram", "random", 1, side, side, k, rng.choice(("NT", "TN")), "bfloat16")
+
+
+def layer(rng: Random) -> Shape:
+    m, n, k = _between(rng, 2048, 8192), 256 * _between(rng, 8, 64), 256 * _between(rng, 4, 32)
+    return Shape("layer", "random", 1, m, n, k, "NT", "bfloat16")
+
+
 def anything(rng: Random) -> Shape:
     """Sides from 1 and batches to a million, within 1 GB and 10^11 operations."""
     while True:

@@ -8,7 +8,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-_WAYS = ("gemm", "torch.compile", "CuPy", "nvmath")
+_WAYS = {"gemm": "speed-up", "torch.compile": "torch.compile"}
 
 
 def shares(results: dict[str, Any]) -> Any:
@@ -31,18 +31,18 @@ def shares(results: dict[str, Any]) -> Any:
 def speedups(results: dict[str, Any]) -> Any:
     figure, (bars, cloud) = plt.subplots(1, 2, figsize=(12, 4.8), layout="constrained")
 
-    rows = results["rivals"]
-    for place, way in enumerate(_WAYS):
-        heights = [number + 0.2 * (place - 1.5) for number in range(len(rows))]
-        bars.barh(heights, [row[way] for row in rows], 0.2, label=way)
+    rows = [row for row in results["misaligned"] if row["group"] == "listed"]
+    for place, (way, column) in enumerate(_WAYS.items()):
+        heights = [number + 0.4 * (place - 0.5) for number in range(len(rows))]
+        bars.barh(heights, [row[column] for row in rows], 0.4, label=way)
     bars.set_yticks(range(len(rows)), [row["shape"].removesuffix(" bfloat16") for row in rows])
     bars.invert_yaxis()
     bars.axvline(1, color="black", linewidth=0.8)
     bars.set(title="Misaligned shapes", xlabel="speed against torch.mm")
     bars.legend()
 
-    for label, remedied in (("realigned", True), ("direct", False)):
-        rows = [row for row in results["random_shapes"] if ("realign" in row["plan"]) == remedied]
+    for label in sorted({row["plan"] for row in results["random_shapes"]}):
+        rows = [row for row in results["random_shapes"] if row["plan"] == label]
         sizes = [2 * math.prod(map(int, row["shape"].split()[:5:2])) for row in rows]
         cloud.scatter(sizes, [row["gemm"] for row in rows], s=12, label=label)
     cloud.axhline(1, color="black", linewidth=0.8)
@@ -55,7 +55,7 @@ def speedups(results: dict[str, Any]) -> Any:
 def main(source: str, folder: str) -> None:
     """Those whose parts the results have."""
     results = json.loads(Path(source).read_text())
-    for draw, parts in ((shares, {"listed_shares"}), (speedups, {"rivals", "random_shapes"})):
+    for draw, parts in ((shares, {"listed_shares"}), (speedups, {"misaligned", "random_shapes"})):
         if parts <= results.keys():
             figure = draw(results)
             figure.suptitle(results["machine"], fontsize=10)

@@ -32,7 +32,7 @@ def operands(shape: Shape) -> tuple[Any, Any, Any]:
     return a, b, randn(m, n)
 
 
-def _verified_plan(a: Any, b: Any, out: Any) -> str:
+def verified_plan(a: Any, b: Any, out: Any) -> str:
     """Holds the last rows of the last matrices to float64."""
     planned, wide = plan_for(a, b, out=out), torch.complex128 if a.is_complex() else torch.float64
     gemm(a, b, out=out.fill_(torch.nan))
@@ -95,7 +95,7 @@ def _kernel_time(work: Any, flush: Any) -> float:
 
 def _shares(shape: Shape, with_jax: bool = False) -> Row:
     a, b, out = operands(shape)
-    plan, best = _verified_plan(a, b, out), limit(shape)
+    plan, best = verified_plan(a, b, out), limit(shape)
     times = cold_times(
         {"torch": lambda: torch.matmul(a, b, out=out), "gemm": lambda: gemm(a, b, out=out)}
     )
@@ -143,7 +143,7 @@ def decode() -> Iterator[Row]:
                 "linear": lambda x=x, ws=weights: [torch.nn.functional.linear(x, w) for w in ws],
                 "gemm": lambda x=x, ws=weights: [gemm(x, w.T) for w in ws],
             }
-            plan, times = _verified_plan(x, first, out), graph_times(ways)
+            plan, times = verified_plan(x, first, out), graph_times(ways)
             yield {
                 "group": group, "shape": str(shape), "plan": plan,
                 "F.linear, us": times["linear"] / len(weights),
@@ -162,7 +162,7 @@ def symmetric() -> Iterator[Row]:
                     "gemm": partial(gemm, x.mH, x, out=out),
                 }
             )
-            plan = _verified_plan(x.mH, x, out)
+            plan = verified_plan(x.mH, x, out)
             yield {
                 "shape": f"{side} x {side} x {k} {dtype}", "plan": plan,
                 "torch, us": times["torch"],

@@ -55,28 +55,19 @@ def aligned() -> Iterator[Row]:
         yield compare(a, b, out, layout, {"gemm_ex": direct}, rounds=30)
 
 
-def misaligned() -> Iterator[Row]:
-    for a, b, out, layout in _listed("misaligned"):
-        yield compare(a, b, out, layout, {})
-
-
 def rivals() -> Iterator[Row]:
-    """The misaligned shapes again. CuPy gets float16, which takes the same kernels' twins."""
+    """On misaligned shapes. CuPy gets float16, which takes the same kernels' twins."""
     import nvmath
 
     for a, b, out, layout in _listed("misaligned"):
-        torch._dynamo.reset()
-        compiled = torch.compile(lambda x, y: torch.mm(x, y).contiguous(), dynamic=False)
         left, right, result = (cupy.from_dlpack(each.half()) for each in (a, b, out))
         with nvmath.linalg.advanced.Matmul(a, b) as planned:
             planned.plan()
             others: Ways = {
-                "torch.compile": partial(compiled, a, b),
                 "CuPy": partial(cupy.matmul, left, right, out=result),
                 "nvmath": planned.execute,
             }
-            row = compare(a, b, out, layout, others)
-        yield row | {"compiled result is contiguous": compiled(a, b).is_contiguous()}
+            yield compare(a, b, out, layout, others)
 
 
 def random_shapes() -> Iterator[Row]:

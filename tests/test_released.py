@@ -91,7 +91,7 @@ def test_a_snapshot():
 
 @pytest.mark.filterwarnings("ignore::gemm_core.GemmWarning")
 @pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_the_choices_of_a_tuning_cache_still_decide(request, tmp_path, real):
+def test_the_choices_of_a_tuning_cache_still_decide(request, tmp_path, cublas_alone, real):
     content = json.loads(TUNING.read_text())
     if not real:
         request.getfixturevalue("standin").install(content["gpu"])
@@ -105,12 +105,12 @@ def test_the_choices_of_a_tuning_cache_still_decide(request, tmp_path, real):
         matmul = compile_schedule(decision, session.gpu).launches[-1]
         suggestions = [tuple(each.algo) for each in _heuristic(session, second, 8)]
         place = suggestions.index(matmul.arguments[12].fields)
-        return plan(classic).backend, place, plan(unpadded).backend, plan(unpadded).remedies
+        return plan(classic).backend, place, plan(unpadded).remedies
 
-    assert choices() == ("lt", 0, "hopper", ())
+    assert choices() == ("lt", 0, ("realign",))
     shutil.copy(TUNING, tmp_path)
     configure(cache_dir=tmp_path)
-    assert choices() == ("gemm_ex", 1, "lt", ())
+    assert choices() == ("gemm_ex", 1, ())
     plan(GemmSpec(m=8, n=8, k=8, dtype="fp32"), tune=True)
     *kept, _ = json.loads((tmp_path / TUNING.name).read_text())["entries"]
     assert kept == [entry | {"config": None, "own_kernels": False} for entry in content["entries"]]

@@ -1,5 +1,6 @@
 """How long cuBLAS takes, by the model in data/costs.toml."""
 
+from gemm_core.backends.cuda.launcher import pieces
 from gemm_core.data import table
 from gemm_core.environment import Environment
 from gemm_core.machine.gpus import has_tensor_cores, roofline, tensor_cores_from
@@ -26,7 +27,7 @@ def estimate_seconds(spec: GemmSpec, env: Environment) -> float:
 def triangle_seconds(spec: GemmSpec, env: Environment) -> float:
     """syrk's. It never splits k, so it needs enough tiles to fill the GPU."""
     costs, gpu = table("costs")["syrk"], roofline(env.gpu, env.capability)
-    side = -(-spec.m // costs["tile"])
+    side = pieces(spec.m, costs["tile"])
     tiles = side * (side + 1) // 2 + costs["idle"] * gpu.multiprocessors
     slowdown = costs["short_slowdown"] if spec.k < costs["shortest_k"] else 1
     return float(estimate_seconds(spec, env) * slowdown * tiles / side**2)

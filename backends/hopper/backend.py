@@ -35,6 +35,8 @@ CONFIGS = {
         Config(128, 128, True, across=2),
         Config(128, 256, False, down=2),
         Config(256, 128, False, across=2),
+        Config(64, 256, True, interleaves=True),
+        *(Config(128, 192, True, down, interleaves=True) for down in (1, 2)),
     )
 }
 # The kernel counts in 32 bits, and a tensor map's strides have 40.

@@ -34,6 +34,8 @@ class Operand(NamedTuple):
     is_gated: bool = False
     # The rows beyond these are left as they are in shared memory: they give no results.
     most_rows: int = 2**31
+    # A tile has one row in this many.
+    spacing: int = 1
 
     @property
     def along_k(self) -> bool:
@@ -44,12 +46,12 @@ class Operand(NamedTuple):
         return is_skewed(self.matrix)
 
     @property
-    def _in_slabs(self) -> bool:
+    def in_slabs(self) -> bool:
         return self.is_skewed or not self.along_k
 
     @property
     def _box(self) -> int:
-        return SLAB if self._in_slabs else self.rows >> self.is_gated
+        return SLAB if self.in_slabs else self.rows >> self.is_gated
 
     @property
     def is_possible(self) -> bool:
@@ -62,13 +64,11 @@ class Operand(NamedTuple):
 
     @property
     def loaded_bytes(self) -> int:
-        return self.shared_bytes if self._in_slabs else min(self.rows, self.most_rows) * LINE
+        return self.shared_bytes if self.in_slabs else min(self.rows, self.most_rows) * LINE
 
     def __str__(self) -> str:
-        kind, flags = (
-            "Skewed" if self.is_skewed else "Aligned",
-            f"{self.along_k:d}, {self.is_gated:d}",
-        )
+        kind = "Skewed" if self.is_skewed else "Aligned"
+        flags = f"{self.along_k:d}, {self.is_gated:d}, {self.spacing}"
         return f"{kind}<{self.matrix.dtype}, {self.rows}, {self._box}, {flags}>"
 
     def encodings(self, data: Slot, batch: int, offset: int) -> Iterator[Call]:
@@ -77,8 +77,8 @@ class Operand(NamedTuple):
         if self.is_skewed:
             maps, box, swizzle = SKEWS, ((LINE + ALIGNMENT) // size, SLAB // SKEWS, 1), 0
         else:
-            lines = SLAB if self._in_slabs else min(self._box, self.most_rows)
-            maps, box, swizzle = 1, (LINE // size, lines, 1), _SWIZZLE_128
+            lines = SLAB if self.in_slabs else min(self._box, self.most_rows)
+            maps, box, swizzle = self.spacing, (LINE // size, lines, 1), _SWIZZLE_128
         matrices, stride = (batch, matrix.stride) if batch > 1 and matrix.stride else (1, 0)
         strides = Struct((maps * matrix.ld * size, stride * size))
         for first in range(maps):

@@ -1,5 +1,6 @@
 """A product cut into one configuration's tiles, and the launch of matmul.cu that follows."""
 
+from math import gcd
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from gemm_core.spec.alignment import ALIGNMENT
 from gemm_core.spec.operands import VECTORS
 
 SOURCE = Path(__file__).with_name("kernels") / "matmul.cu"
-_SHARED_BYTES = 227 * 2**10
+_SHARED_BYTES, _SECTOR = 227 * 2**10, 32
 _WARPGROUP, _STORING_WARPS = 128, 8
 _MOST_STAGES, _BARRIER_BYTES = 16, 512
 # What a thread's registers have room for beside a fourth warpgroup, or the old results.
@@ -22,6 +23,7 @@ _FEW_SUMS = 128
 _WIDEST_IF_SKEWED = 192
 # A narrower tile's patch has no room for 16 mirrored lines.
 _NARROWEST_MIRRORED = 128
+_FEWEST_INTERLEAVED = 128
 
 
 class Config(NamedTuple):
@@ -32,10 +34,13 @@ class Config(NamedTuple):
     takes_turns: bool
     down: int = 1
     across: int = 1
+    # Whether a tile has the rows of an odd-width result that are misaligned alike.
+    interleaves: bool = False
 
     def __str__(self) -> str:
         cluster = f"_{self.down}x{self.across}" * (self.blocks > 1)
-        return f"{'turns' if self.takes_turns else 'shared'}_{self.m}x{self.n}{cluster}"
+        kind = "interleaved" if self.interleaves else "turns" if self.takes_turns else "shared"
+        return f"{kind}_{self.m}x{self.n}{cluster}"
 
     @property
     def blocks(self) -> int:
@@ -53,17 +58,19 @@ class Tiled:
     def __init__(self, spec: GemmSpec, config: Config, mirrors: bool) -> None:
         self.spec, self.config, self.mirrors = spec, config, mirrors
         a, b, self.out = stored(spec)
-        self.a = Operand(a, config.m, most_rows=range_top(int(spec.m)))
+        size = self.out.itemsize
+        self.spacing = _SECTOR // gcd(self.out.ld * size, _SECTOR) if config.interleaves else 1
+        self.a = Operand(a, config.m, False, range_top(int(spec.m)), self.spacing)
         self.b = Operand(b, config.n, is_gated(spec))
         self.is_skewed = self.a.is_skewed or self.b.is_skewed
         self.width = config.n >> is_gated(spec)
         self.steps = pieces(spec.k * a.itemsize, LINE)
         distances = self.out.ld | (spec.batch > 1 and self.out.stride)
-        self.writes_aligned = distances * self.out.itemsize % ALIGNMENT == 0
+        self.writes_aligned = distances * size % ALIGNMENT == 0 or self.spacing > 1
 
         # Narrower patches have more ragged ends, but may leave room for a stage that is needed.
         widths = [self.width // parts for parts in (1, 2, 4) if self.width % (8 * parts) == 0]
-        widths = [each for each in widths if each * self.out.itemsize >= 160] or widths[:1]
+        widths = [each for each in widths if each * size >= 160] or widths[:1]
         self.patch = max(widths, key=lambda width: min(self._stages(width), 4 + self.is_skewed))
         self.stages = self._stages(self.patch)
 
@@ -77,8 +84,16 @@ class Tiled:
         return min(room // (self.a.shared_bytes + self.b.shared_bytes), _MOST_STAGES)
 
     @property
+    def _can_interleave(self) -> bool:
+        """The tile of a must be able to skip rows, and that of b to start on any."""
+        has_rows = self.a.most_rows >= _FEWEST_INTERLEAVED and self.spacing > 1
+        return has_rows and not (self.mirrors or self.a.in_slabs or self.b.in_slabs)
+
+    @property
     def is_possible(self) -> bool:
         if self.is_skewed and self.config.n > _WIDEST_IF_SKEWED:
+            return False
+        if self.config.interleaves and not self._can_interleave:
             return False
         is_short_of_registers = self.is_skewed or self.spec.accumulate
         if self.mirrors and self.config.n < _NARROWEST_MIRRORED:
@@ -90,17 +105,19 @@ class Tiled:
         """Those that only fill a cluster count too."""
         config = self.config
         height, width = config.down * config.m, config.across * self.width
-        down, across = pieces(self.spec.m, height), pieces(self.out.width, width)
+        moved = (_SECTOR // self.out.itemsize - 1) * (self.spacing > 1)
+        down = pieces(self.spec.m, height * self.spacing) * self.spacing
+        across = pieces(self.out.width + moved, width)
         if not self.mirrors:
             return config.blocks * self.spec.batch * down * across
         return config.blocks * sum(down - column * width // height for column in range(across))
 
     def kernel(self) -> Kernel:
         spec, config = self.spec, self.config
-        tile = f"Tile<{', '.join(f'{field:d}' for field in config)}, {self.stages}>"
+        tile = f"Tile<{', '.join(f'{field:d}' for field in config[:5])}, {self.stages}>"
         flags = f"{self.writes_aligned:d}, {spec.accumulate:d}, {spec.bias:d}"
         names = f"{spec.scaling or 'unscaled'}, {spec.activation or 'none'}".upper()
-        output = f"Output<{spec.out_dtype}, {flags}, {names}, {self.patch}>"
+        output = f"Output<{spec.out_dtype}, {flags}, {names}, {self.patch}, {self.spacing}>"
         scheduler = "Triangle" if self.mirrors else "Rectangle"
         instance = f"matmul<Ring<{tile}, {self.a}, {self.b}>, {scheduler}, {output}>"
         threads = (3 + self.is_skewed) * _WARPGROUP

@@ -38,7 +38,8 @@ static int land(const BoxLoad& load) {
         for (i64 at = load.start[0]; at < load.start[0] + map.box[0]; ++at, address += map.size) {
             char* dst = shared + (map.swizzles ? swizzled(address) : address);
             i64 offset = at * map.size + line * map.strides[0] + load.start[2] * map.strides[1];
-            if (at < map.extents[0] && line < map.extents[1] && load.start[2] < map.extents[2])
+            if (at < map.extents[0] && line >= 0 && line < map.extents[1] &&
+                load.start[2] < map.extents[2])
                 memcpy(dst, map.data + offset, map.size);
             else
                 memset(dst, 0, map.size);
@@ -117,7 +118,7 @@ void load_box(char* dst, const TensorMap& tensor, Barrier& barrier, int element,
               int matrix) {
     const MockTensorMap& map = tensor.fields;
     assert(shared_address(dst) % (map.swizzles ? 1024 : 128) == 0 && element * map.size % 16 == 0);
-    assert(min(element, min(line, matrix)) >= 0 && host::load_count < 4096);
+    assert(min(element, matrix) >= 0 && host::load_count < 4096);
     for (int i = 0; i < BLOCKS; ++i) {
         int block = BLOCKS > 1 ? i : blockIdx.x - host::first_block;
         memset(host::twin(dst, block), -1, map.box[0] * map.box[1] * map.size);

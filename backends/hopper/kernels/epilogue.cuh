@@ -12,9 +12,12 @@ struct Corner {
 };
 
 // Row-major results. SWIGLU's tile has the gates in its first half, and gives half as many results.
+// A tile has every SPACING-th row. Over 1, those lie equally far past a sector's start, and the
+// tile moves left by as much: so the lines of a result of any width are written as ALIGNED ones.
 template <class T, bool ALIGNED, bool ACCUMULATES, bool HAS_BIAS, Scaling SCALING,
-          Activation ACTIVATION, int PATCH_WIDTH>
+          Activation ACTIVATION, int PATCH_WIDTH, int ROW_SPACING>
 struct Output {
+    static constexpr int SPACING = ROW_SPACING, MOST_MOVED = SPACING > 1 ? 32 / sizeof(T) - 1 : 0;
     static constexpr bool GATED = ACTIVATION == SWIGLU;
     typedef Patch<T, 8, PATCH_WIDTH, ALIGNED> Rows;
     typedef Math<float> M;
@@ -29,13 +32,18 @@ struct Output {
         return data + corner.matrix * stride + row * ld + column;
     }
 
+    __device__ Corner moved_left(Corner corner) const {
+        corner.column -= u64(at(corner, corner.row, 0)) / sizeof(T) & MOST_MOVED;
+        return corner;
+    }
+
     // Leaves float32's bits. What lies outside the result is computed from the nearest inside it.
     template <class S, bool INTEGERS>
     __device__ void finish(typename S::Sums& sums, Corner corner) const {
         constexpr int GROUPS = S::N / 8 / (1 + GATED);
         int lane = threadIdx.x % WARP;
         auto row_of = [&](int band, int half) {
-            return min(corner.row + band * SLAB + half * 8 + lane / 4, int(rows) - 1);
+            return min(corner.row + (band * SLAB + half * 8 + lane / 4) * SPACING, int(rows) - 1);
         };
         float row_scales[S::BANDS][2], factor = alpha, old_factor = beta;
         UNROLLED(band, S::BANDS)
@@ -46,6 +54,7 @@ struct Output {
         UNROLLED(group, GROUPS)
             UNROLLED(odd, 2) {
                 int column = min(corner.column + group * 8 + lane % 4 * 2 + odd, int(columns) - 1);
+                if (SPACING > 1) column = max(column, 0);
                 float scales[1 + GATED], biases[1 + GATED];
                 UNROLLED(up, 1 + GATED) {
                     int of_b = column + up * int(columns);
@@ -79,10 +88,14 @@ struct Output {
         UNROLLED(band, S::BANDS)
             UNROLLED(half, 2)
                 UNROLLED(part, S::N / (1 + GATED) / PATCH_WIDTH) {
-                    int row = corner.row + band * SLAB + half * 8;
+                    int row = corner.row + (band * SLAB + half * 8) * SPACING;
                     int column = corner.column + part * PATCH_WIDTH;
-                    Rows out = {reinterpret_cast<T*>(patch), at(corner, row, column), ld,
-                                int(rows) - row, int(columns) - column};
+                    Rows out = {reinterpret_cast<T*>(patch),
+                                at(corner, row, column),
+                                ld * SPACING,
+                                pieces(int(rows) - row, SPACING),
+                                int(columns) - column,
+                                SPACING > 1 ? max(-column, 0) : 0};
                     UNROLLED(group, PATCH_WIDTH / 8) {
                         const u32* pair =
                             &sums[band][(part * PATCH_WIDTH / 8 + group) * 4 + half * 2];

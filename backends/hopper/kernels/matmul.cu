@@ -21,8 +21,8 @@ __global__ void __launch_bounds__((3 + Loop::SKEWED) * WARPGROUP, 1)
     matmul(const __grid_constant__ Matmul<Out> p,
            const __grid_constant__ typename Loop::Maps maps) {
     typedef typename Loop::S S;
-    constexpr int WIDTH = S::N / (1 + Out::GATED);
-    typedef Scheduler<S::DOWN * S::M, S::ACROSS * WIDTH> Tiles;
+    constexpr int HEIGHT = S::DOWN * S::M, WIDTH = S::N / (1 + Out::GATED);
+    typedef Scheduler<HEIGHT, S::ACROSS * WIDTH> Tiles;
     Loop& ring = *reinterpret_cast<Loop*>(shared_memory());
     ring.init();
     wait_for_earlier_kernels();
@@ -33,12 +33,16 @@ __global__ void __launch_bounds__((3 + Loop::SKEWED) * WARPGROUP, 1)
     typename Loop::Position at;
     TileIndex tile = {};
     auto tiles_from = [&](int first, int step) {
-        return Tiles(p.batch, p.out.rows, p.out.columns,
+        int rows = pieces(p.out.rows, HEIGHT * Out::SPACING) * HEIGHT * Out::SPACING;
+        return Tiles(p.batch, rows, p.out.columns + Out::MOST_MOVED,
                      (blockIdx.x + first * gridDim.x) / S::BLOCKS, step * gridDim.x / S::BLOCKS);
     };
+    // Of this block's tile, from that row of it on.
     auto corner_from = [&](int row) {
-        return Corner{tile.matrix, (tile.down * S::DOWN + int(blockIdx.x % S::DOWN)) * S::M + row,
-                      (tile.across * S::ACROSS + int(blockIdx.x % S::ACROSS)) * WIDTH};
+        row += tile.down / Out::SPACING * HEIGHT + blockIdx.x % S::DOWN * S::M;
+        int column = (tile.across * S::ACROSS + blockIdx.x % S::ACROSS) * WIDTH;
+        return p.out.moved_left(
+            {tile.matrix, row * Out::SPACING + tile.down % Out::SPACING, column});
     };
 
     if (group == 2) {

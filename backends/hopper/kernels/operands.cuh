@@ -38,21 +38,24 @@ template <class Element, int ROWS, int BOX, bool ALONG_K, bool GATED> struct Ope
     }
 };
 
-// Every line starts on a multiple of 16 bytes, so one tensor map reaches them all.
-template <class T, int ROWS, int BOX, bool ALONG_K, bool GATED>
+// Every line starts on a multiple of 16 bytes, so one tensor map reaches them all. A tile that has
+// every SPACING-th row needs the map of just those rows.
+template <class T, int ROWS, int BOX, bool ALONG_K, bool GATED, int SPACING>
 struct Aligned : Operand<T, ROWS, BOX, ALONG_K, GATED> {
-    static constexpr int MAPS = 1, BYTES = Aligned::BOXES * BOX * LINE;
+    static_assert(SPACING == 1 || (ALONG_K && BOX == ROWS));
+    static constexpr int MAPS = SPACING, BYTES = Aligned::BOXES * BOX * LINE;
     static constexpr bool SKEWED = false;
 
     // BLOCKS that share the tile take turns to load it.
     template <int LOADERS, int BLOCKS>
-    static __device__ void load(char* tile, const TensorMap* map, Barrier& barrier, Place place,
+    static __device__ void load(char* tile, const TensorMap* maps, Barrier& barrier, Place place,
                                 int loader) {
         if (loader != 0 || (place.k / Aligned::DEPTH + blockIdx.x) % BLOCKS) return;
         UNROLLED(box, Aligned::BOXES) {
             int row = Aligned::row_of(place, box);
-            load_box<BLOCKS>(tile + box * BOX * LINE, *map, barrier, ALONG_K ? place.k : row,
-                             ALONG_K ? row : place.k, place.matrix);
+            load_box<BLOCKS>(tile + box * BOX * LINE, maps[row % SPACING], barrier,
+                             ALONG_K ? place.k : row, ALONG_K ? row / SPACING : place.k,
+                             place.matrix);
         }
     }
 
@@ -62,9 +65,9 @@ struct Aligned : Operand<T, ROWS, BOX, ALONG_K, GATED> {
 // 16-bit lines that start anywhere. Every eighth line has the same skew: its distance from the
 // multiple of 16 bytes before it. So each of eight maps loads every eighth line from there, with a
 // vector to spare, and a warpgroup then shifts the lines into place.
-template <class T, int ROWS, int BOX, bool ALONG_K, bool GATED>
+template <class T, int ROWS, int BOX, bool ALONG_K, bool GATED, int SPACING>
 struct Skewed : Operand<T, ROWS, BOX, ALONG_K, GATED> {
-    static_assert(BOX == SLAB && sizeof(T) == 2);
+    static_assert(BOX == SLAB && sizeof(T) == 2 && SPACING == 1);
     static constexpr int MAPS = 8, PITCH = LINE + 16, VECTORS = LINE / 16;
     static constexpr int BYTES = Skewed::BOXES * SLAB * PITCH;
     static constexpr bool SKEWED = true;

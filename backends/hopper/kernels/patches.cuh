@@ -14,6 +14,8 @@ template <class T, int LINES, int WIDTH, bool ALIGNED> struct Patch {
     i64 ld;
     // Of the result, from `global` on. Either may be negative, or more than the patch has.
     int lines, width;
+    // The columns that lie left of the result's first.
+    int start = 0;
 
     __device__ u32 phase(int line) const {
         return ALIGNED ? 0 : u32(u64(global)) / u32(sizeof(T)) + line * u32(ld);
@@ -38,7 +40,7 @@ template <class T, int LINES, int WIDTH, bool ALIGNED> struct Patch {
     };
     __device__ Cuts cuts(int line) const {
         int end = line < min(lines, LINES + 0) ? max(min(width, WIDTH + 0), 0) : 0;
-        int head = min(int(-phase(line) % UNIT), end);
+        int head = min(start + int(-(phase(line) + start) % UNIT), end);
         return {head, end - (end - head) % UNIT, end};
     }
 
@@ -48,7 +50,7 @@ template <class T, int LINES, int WIDTH, bool ALIGNED> struct Patch {
         if (IN_BULK) publish_shared_writes();
         __syncwarp();
         IN_BULK ? write_in_bulk(lane) : write_vectors(lane);
-        if (!ALIGNED || (width < WIDTH && width % UNIT)) write_ends(lane);
+        if (!ALIGNED || start || (width < WIDTH && width % UNIT)) write_ends(lane);
         if (IN_BULK) wait_for_stores();
         __syncwarp();
     }
@@ -75,7 +77,7 @@ template <class T, int LINES, int WIDTH, bool ALIGNED> struct Patch {
         for (int first = 0; first < LINES; first += WARP / UNIT) {
             int line = first + lane / UNIT, i = lane % UNIT;
             Cuts at = cuts(line);
-            if (i < at.head) global[line * ld + i] = *place(line, i);
+            if (start + i < at.head) global[line * ld + start + i] = *place(line, start + i);
             if (at.tail + i < at.end) global[line * ld + at.tail + i] = *place(line, at.tail + i);
         }
     }

@@ -28,7 +28,8 @@ SPECS = {
 
 # Those of matmul.cu: each kind of operand, tile and scheduler.
 HOPPER_SPECS = [
-    ("hopper", GemmSpec(m=4095, n=4095, k=4095, dtype="fp16", accumulate=True), "shared_128x256"),
+    ("hopper", GemmSpec(m=4095, n=4095, k=4095, dtype="fp16", accumulate=True), "shared_256x128_1x2"),
+    ("hopper", GemmSpec(m=4096, n=50257, k=768, dtype="bf16", trans_b=True, activation="gelu"), "interleaved_128x192_2x1"),
     ("hopper", GemmSpec(m=4096, n=4096, k=4096, dtype="int8", trans_b=True, scaling="vector", activation="swiglu", bias=True), "turns_128x192"),
     ("triangle", GemmSpec(m=4096, n=4096, k=4096, dtype="bf16", out_dtype="fp32", trans_a=True), "turns_128x128"),
 ]  # fmt: skip

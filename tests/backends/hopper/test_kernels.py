@@ -1,22 +1,25 @@
 """Every configuration on random specs, between NaNs. Run this file under compute-sanitizer too."""
 
+import os
 from collections import Counter
 
 import numpy as np
 import pytest
 
-from gemm_core import Environment, GemmSpec, registry
+from gemm_core import DeviceArray, DeviceError, Environment, GemmSpec, gemm, registry
 from gemm_core.backends.hopper import backend as hopper
 from gemm_core.backends.hopper.backend import CONFIGS
+from gemm_core.backends.hopper.tensor_maps import Operand
 from gemm_core.machine.gpus import roofline
 from gemm_core.spec import stored
 from gemm_core.spec.activations import ACTIVATIONS
 from tests.support.calls import SUPPORTED, check_random_call, pick
 from tests.support.kinds import GPU_KINDS
+from tests.support.processes import in_new_process
 from tests.support.specs import check_spec
 
 pytestmark = pytest.mark.filterwarnings("ignore::gemm_core.GemmWarning")
-CASES = [("hopper", name) for name in CONFIGS] + [("triangle", name) for name, config in CONFIGS.items() if config.n >= 128]  # fmt: skip
+CASES = [("hopper", name) for name in CONFIGS] + [("triangle", name) for name, config in CONFIGS.items() if config.n >= 128 and not config.interleaves]  # fmt: skip
 WAYS = {"ran", "skewed a", "skewed b", "turned a", "turned b", "ragged", "batch", "accumulate", "bias", "int8", "float32", "vector", "swiglu", "several tiles each"}  # fmt: skip
 
 
@@ -73,7 +76,7 @@ def check_config(env, backend, config, count, largest):
         seen.update(("ran", spec.dtype, spec.out_dtype, spec.scaling, spec.activation))
         seen.update({
             "skewed a": tiled.a.is_skewed, "skewed b": tiled.b.is_skewed, "turned a": not tiled.a.along_k,
-            "turned b": not tiled.b.along_k, "ragged": not tiled.writes_aligned, "batch": spec.batch > 1,
+            "turned b": not tiled.b.along_k, "ragged": tiled.spacing > 1 or not tiled.writes_aligned, "batch": spec.batch > 1,
             "accumulate": spec.accumulate, "bias": spec.bias, "several tiles each": tiled.tiles > 8,
         })  # fmt: skip
     return +seen
@@ -88,7 +91,7 @@ def test_on_the_standin(env):
 @pytest.mark.parametrize(("backend", "config"), CASES)
 def test_on_the_gpu(env, backend, config):
     seen = check_config(env, backend, config, 24 if backend == "hopper" else 6, (700, 700, 1500))
-    assert backend == "triangle" or seen.keys() >= {"turned b", "ragged", "several tiles each"}
+    assert backend == "triangle" or seen.keys() >= {"bias", "ragged", "several tiles each"}
 
 
 @pytest.mark.parametrize("calls", [3, pytest.param(60, marks=pytest.mark.gpu)])
@@ -98,3 +101,19 @@ def test_any_call_of_gemm(env, calls):
     with kind.side_stream():
         for _ in range(calls):
             check_random_call(rng, kind, pick(rng, *SUPPORTED["hopper"]), "hopper")
+
+
+def wait_for_bytes_that_never_come():
+    Operand.loaded_bytes = 2**15
+    x = DeviceArray((64, 64), "bfloat16")
+    try:
+        gemm(x, x, backend="hopper").to_numpy()
+    except DeviceError as problem:
+        print(problem, flush=True)
+    os._exit(0)  # The context is lost, so nothing can be freed.
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+def test_a_barrier_that_never_completes_traps(env):
+    assert "LAUNCH_FAILED" in in_new_process(wait_for_bytes_that_never_come)

@@ -27,7 +27,9 @@ CASES = [(backend, config) for backend, configs in CONFIGS_OF.items() for config
 
 def random_spec(rng, backend, config):
     batch, m, n, k = (int(pick(rng, rng.integers(1, most + 1), rng.integers(most // 2, most) + 1, most)) for most in pick(rng, *SIZES[backend]))  # fmt: skip
-    types = pick(rng, *(each for each in SUPPORTED[backend] if (each.dtype in HALVES) == ("fma" not in config) or (config.endswith("k")  and "fma" in config)))  # fmt: skip
+    # Where tensor cores can take 16 bits, a batch-invariant product must use them.
+    takes = {True: "fma_in_order" not in config, False: "fma" in config}
+    types = pick(rng, *(each for each in SUPPORTED[backend] if takes[each.dtype in HALVES]))
     size, is_direct = DTYPES[types.dtype].size, "direct" in config
     spec = GemmSpec(
         batch=batch, m=m, n=n, k=k + -k % 8 * is_direct, dtype=types.dtype, out_dtype=types.out_dtype,
