@@ -42,8 +42,9 @@ def random_spec(rng, backend, largest):
     activation = pick(rng, None, None, None, *ACTIVATIONS, "swiglu")
     if is_plain:
         trans_a, activation = pick(rng, *"NT"), activation and "relu"
-        # The diagonal's terms are all positive, so a long sum shows that tensor cores round down.
-        k = k % 500 + 1 if types.out_dtype == "float32" else k
+        # The diagonal's terms are all positive, and tensor cores round towards zero. Long sums of
+        # that kind are held to cuBLAS's error, below.
+        k = k % 128 + 1 if types.out_dtype == "float32" else k
         return GemmSpec(m=m, n=m, k=k, dtype=types.dtype, out_dtype=types.out_dtype, trans_a=trans_a, trans_b=trans_a == "N", activation=activation, layout=pick(rng, "row", "col"))  # fmt: skip
     layout, is_gated = "row" if is_int8 else pick(rng, "row", "row", "col"), activation == "swiglu"
     spec = GemmSpec(
@@ -101,6 +102,13 @@ def test_any_call_of_gemm(env, calls):
     with kind.side_stream():
         for _ in range(calls):
             check_random_call(rng, kind, pick(rng, *SUPPORTED["hopper"]), "hopper")
+
+
+@pytest.mark.gpu
+def test_a_long_symmetric_sum_is_as_accurate_as_cublas(env, torch, randn, error):
+    x = randn(3072, 4096)
+    ours, theirs = (error(gemm(x, x.T, out_dtype=torch.float32, backend=name), x, x.T) for name in ("triangle", "lt"))  # fmt: skip
+    assert ours <= 1.05 * theirs
 
 
 def wait_for_bytes_that_never_come():
