@@ -28,7 +28,7 @@ KERNELS = "our kernels"
 _NEEDS_SYMMETRY = "it needs one GPU array as both a and b, a real alpha, and NVRTC"
 _INVARIANCE_FIX = (
     "Name no backend and use a GPU, with a floating-point type of 16 bits or more; "
-    "or pass batch_invariant=False."
+    "or give batch_invariant=False to the call, or to configure."
 )
 _SEVERITIES = ("info", "warning", "error")
 
@@ -72,8 +72,10 @@ class Request(NamedTuple):
             return
         objects = False
         for objection in backend.objections(spec, self.env):
-            objects = True
-            yield objection
+            # A warning only says that cuBLAS would be faster, which is then no rival.
+            if objection.severity == "error" or not self.needs_fixed_order:
+                objects = True
+                yield objection
         if objects or not (backend.needs_symmetry and has_product(self.spec)):
             return
         is_whole = (spec.m, spec.n, spec.k) == (self.spec.m, self.spec.n, self.spec.k)
@@ -236,6 +238,9 @@ class Family:
         plain = self.candidate("auto")
         efforts, change = self._efforts(plain)
         others = [each for each in map(self.candidate, efforts) if each.remedies != plain.remedies]
+        # Where an axis may not be cut, even the smallest block may be over the limit.
+        room = max(self.request.scratch_limit, plain.schedule.scratch_bytes)
+        others = [e for e in others if e.schedule.scratch_bytes <= room or not plain.is_viable]
         if viable := [each for each in (plain, *others) if each.is_viable]:
             if options.strict and any(_is_slow(each, options) for each in plain.findings):
                 # The plain call would be refused, so a remedy need not gain anything.

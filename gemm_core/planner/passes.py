@@ -15,6 +15,8 @@ def dequantize(context: PassContext) -> Recipe | None:
     spec = recipe.spec
     if not (spec.scaling and spec.dtype == "int8"):
         return None
+    if context.lead.is_batch_invariant(spec, context.env):
+        return None  # Its sums are exact already, and it gives no int32 results.
     if any(codes <= {"bad-layout", "misaligned"} for codes in context.obstacles(spec)):
         return None  # A backend fuses the scales, if need be after a later pass.
     if spec.compute == "int32" or spec.k < FIRST_WRAPPING_K:

@@ -85,7 +85,9 @@ def plain_recipe(
         operands = {name: operands[OPERANDS[name].mirror].transposed() for name in operands}
         copied = [OPERANDS[name].mirror for name in copied]
     uncut = "n" * is_gated(spec) + "k" * whole_sums
-    return Recipe(spec, operands, scratch_limit, uncut=uncut).copying(*copied)
+    # A fused epilogue sees plain float32 sums whatever was asked for, and so must a separate one.
+    compute = "fp32" if whole_sums and spec.compute in ("fp16", "fp32_split", "int32") else None
+    return Recipe(spec, operands, scratch_limit, compute=compute, uncut=uncut).copying(*copied)
 
 
 class PassContext(NamedTuple):

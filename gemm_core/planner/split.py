@@ -20,7 +20,7 @@ _PIECE = 1024
 def split(context: PassContext) -> Recipe | None:
     recipe, env = context.recipe, context.env
     spec = recipe.spec
-    if spec.compute != "fp32_split":
+    if (recipe.compute or spec.compute) != "fp32_split":
         return None
     pointless = env.capability and not has_tensor_cores("float16", env.gpu, env.capability)
     # The two vectors of shifts run the whole length of k, and must leave room for the panels.

@@ -123,7 +123,7 @@ def tuned_host_rates(env: Environment) -> HostRates | None:
 
 
 def tuned_choice(request: Request) -> Choice | None:
-    if request.env.device is None:
+    if request.env.device is None or request.needs_fixed_order:
         return None
     tuned, key = _tuned(request.env), _key(request)
     if key in tuned.without_own_kernels:

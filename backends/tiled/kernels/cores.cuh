@@ -82,14 +82,15 @@ template <class Shape, class InputA, class InputB> struct Fma {
         });
     }
 
-    // Calls take(slice, matrix, row, column, sum).
+    // Calls take(slice, matrix, row, column, sum). A sum that underflowed to -0 becomes 0, as it
+    // would by itself if the tile happened to pad k.
     template <class Take> __device__ void for_each_sum(Take take) const {
         S::template for_each_part<1>([&](int round, typename S::Part part) {
             UNROLLED(i, S::PART_M)
                 UNROLLED(j, S::PART_N) {
                     int r = row(part.down, i), c = column(part.across, j);
                     if ((S::M % S::PART_M == 0 || r < S::M) && (S::N % S::PART_N == 0 || c < S::N))
-                        take(part.slice, part.matrix, r, c, sums[round][i][j]);
+                        take(part.slice, part.matrix, r, c, sums[round][i][j] + Sum{});
                 }
         });
     }
