@@ -13,7 +13,7 @@ from gemm_core.findings import Finding, Unchecked, error
 from gemm_core.runtime import interpreter
 from gemm_core.runtime.executable import Executable, PythonCall, Slots
 from gemm_core.runtime.steps import Multiply, scalars_of
-from gemm_core.spec import GemmSpec
+from gemm_core.spec import GemmSpec, derive
 from gemm_core.spec.activations import COMMON_ACTIVATIONS
 from gemm_core.spec.operands import MATRICES, VECTORS, regions_of, vectors_of
 
@@ -116,6 +116,8 @@ class PlugIn(BaseBackend):
         return self._backend.objections(spec, env) or ()
 
     def estimate(self, spec: GemmSpec, env: Environment) -> float | None:
+        if spec.activation not in (None, *COMMON_ACTIVATIONS):  # It would get the bare product.
+            spec = derive(spec, bias=False, activation=None, scaling=None, ldc=None, stride_c=None)
         estimate = getattr(self._backend, "estimate", None)
         seconds = estimate(spec, env) if callable(estimate) else None
         if seconds is not None and not (

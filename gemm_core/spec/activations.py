@@ -12,16 +12,16 @@ ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 COMMON_ACTIVATIONS = ("relu", "gelu_tanh")
 
 
-def named_activation(value: object) -> Activation | None:
-    """The one that it names, in any letter case."""
-    name = value.strip().lower() if isinstance(value, str) else None
-    return next((each for each in ACTIVATIONS if each == name), None)
+def named_activation(value: object) -> str | None:
+    """The one that it names, in any letter case. torch.compile traces this."""
+    name = value.strip().lower() if isinstance(value, str) else ""
+    return name if name in ACTIVATIONS else None
 
 
-def _erf(values: Any) -> Any:
+def _erfc(values: Any) -> Any:
     """NumPy has none, so this takes a tenth of a microsecond for each value."""
     on_host = values.get() if hasattr(values, "get") else values  # A block of Dask's may be CuPy's.
-    results = np.fromiter(map(math.erf, on_host.flat), values.dtype, values.size)
+    results = np.fromiter(map(math.erfc, on_host.flat), values.dtype, values.size)
     return np.asarray(results, like=np.atleast_1d(values)).reshape(values.shape)
 
 
@@ -34,7 +34,7 @@ def activate(values: Any, activation: str | None) -> Any:
             inner = (2 / np.pi) ** 0.5 * (values + 0.044715 * values**3)
             return 0.5 * values * (1 + np.tanh(inner))
         case "gelu":
-            return 0.5 * values * (1 + _erf(values * 0.5**0.5))
+            return 0.5 * values * _erfc(values * -(0.5**0.5))
         case "silu":
             with np.errstate(over="ignore"):
                 return values / (1 + np.exp(-values))
