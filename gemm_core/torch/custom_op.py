@@ -14,7 +14,9 @@ from gemm_core.dispatch.planning import options_for
 from gemm_core.dispatch.signature import MatmulParams
 from gemm_core.errors import OperandError
 from gemm_core.planner.options import Options
+from gemm_core.spec.activations import named_activation
 from gemm_core.spec.operands import OPERANDS
+from gemm_core.torch.activations import gradient_of_sums
 
 _NAME = "gemm_core::gemm"
 # a and b have two axes or more. The arguments from `compute` on are a `Settings`.
@@ -86,7 +88,7 @@ def _shapes(a: Any, b: Any, *rest: Any) -> Any:
         )
     torch._check(a.shape[-1] == b.shape[-2], lambda: f"a has shape {a.shape}, and b {b.shape}")
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    width = b.shape[-1] // 2 if rest[7] == "swiglu" else b.shape[-1]
+    width = b.shape[-1] // 2 if named_activation(rest[7]) == "swiglu" else b.shape[-1]
     return a.new_empty((*batch, a.shape[-2], width), dtype=rest[6])
 
 
@@ -95,20 +97,26 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     for_a, for_b = a.requires_grad, b.requires_grad
     scales = [each for each in (a_scale, b_scale) if each is not None]
     is_quantized = scales or a.itemsize == 1
-    if activation or (is_quantized and any(each.requires_grad for each in (a, b, *scales))):
+    if is_quantized and any(each.requires_grad for each in (a, b, *scales)):
         raise OperandError(
-            "gradients do not pass through scales, fp8 inputs or a fused activation: "
+            "gradients do not pass through scales or fp8 inputs: "
             "detach those tensors, or scale a and b yourself"
         )
-    # Each input is needed only for the other's gradient.
-    ctx.save_for_backward(a if for_b else None, b if for_a else None)
+    ctx.activation = named_activation(activation)
+    if activation:  # Its sums were never stored, so they are computed again.
+        ctx.save_for_backward(*inputs[:_TENSORS])
+    else:  # Each input is needed only for the other's gradient.
+        ctx.save_for_backward(a if for_b else None, b if for_a else None)
     ctx.layouts = a.shape, a.stride(), b.shape, b.stride()
     ctx.addends = None if c is None else c.shape, None if bias is None else bias.shape
     ctx.scalars, ctx.dtype, ctx.settings = (alpha, beta), a.dtype, inputs[10:]
 
 
 def _gradients(ctx: Any, gradient: Any) -> tuple[Any, ...]:
-    (a, b), needs = ctx.saved_tensors, ctx.needs_input_grad
+    (a, b, *others), needs = ctx.saved_tensors, ctx.needs_input_grad
+    if ctx.activation:
+        sums = apply(a, b, *others, *ctx.scalars, gradient.dtype, None, *ctx.settings)
+        gradient = gradient_of_sums(gradient, sums, ctx.activation)
     alpha, beta = (each.conjugate() if isinstance(each, complex) else each for each in ctx.scalars)
     (a_shape, a_strides, b_shape, b_strides), (c_shape, bias_shape) = ctx.layouts, ctx.addends
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from gemm_core import registry
+from gemm_core.config import settings
 from gemm_core.dispatch.arguments import Arguments
 from gemm_core.dispatch.planning import decision_for, request_for
 from gemm_core.dispatch.signature import MatmulParams
@@ -60,7 +61,10 @@ class AcceleratedLinear(torch.nn.Linear):  # type: ignore[misc]
         # Under torch.fx the input is a proxy, and the trace keeps PyTorch's own linear.
         on_gpu = isinstance(input, torch.Tensor) and input.is_cuda
         plain = on_gpu and input.layout is torch.strided and not input.is_nested
-        if plain and input.numel() >= self.fewest_rows * self.in_features:
+        # To choose by the number of rows would make a row's bits depend on it.
+        if plain and (
+            settings.batch_invariant or input.numel() >= self.fewest_rows * self.in_features
+        ):
             return linear(input, self.weight, self.bias)
         return super().forward(input)
 

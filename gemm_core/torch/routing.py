@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gemm_core import config
 from gemm_core.arrays.host import array_from_list
 from gemm_core.arrays.pytorch import TYPES
 from gemm_core.dispatch.arguments import Arguments, number
@@ -16,23 +17,10 @@ from gemm_core.spec import parse_op
 from gemm_core.spec.activations import named_activation
 from gemm_core.spec.dtypes import default_out_dtype, dtype_name
 from gemm_core.spec.operands import OPERANDS
+from gemm_core.torch.activations import FUNCTIONS
 from gemm_core.torch.custom_op import Settings, apply
 
 _AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
-
-
-def _swiglu(sums: Any) -> Any:
-    gate, up = sums.chunk(2, dim=-1)
-    return torch.nn.functional.silu(gate) * up
-
-
-_ACTIVATIONS = {
-    "relu": torch.relu,
-    "gelu_tanh": lambda sums: torch.nn.functional.gelu(sums, approximate="tanh"),
-    "gelu": torch.nn.functional.gelu,
-    "silu": torch.nn.functional.silu,
-    "swiglu": _swiglu,
-}
 
 
 def settings_of(params: MatmulParams, *options: Any) -> Settings:
@@ -139,10 +127,13 @@ def through_operator(arguments: Arguments, params: MatmulParams, settings: Setti
         c = c.unsqueeze(-1)
     if c is not None and a.dim() == 1 and c.dim():
         c = c.unsqueeze(-2)
-    # An activation is fused only where no gradient can be wanted.
+    # The gradient of a fused activation costs one more product. That is worth it only where
+    # training must have the bits of inference.
     activation = named_activation(params.activation) or params.activation
     differentiable = torch.is_grad_enabled() and out_dtype.is_floating_point
-    fused = None if differentiable and activation in _ACTIVATIONS else activation
+    invariant = settings.batch_invariant
+    invariant = config.settings.batch_invariant if invariant is None else invariant
+    fused = None if differentiable and not invariant and activation in FUNCTIONS else activation
     left, right = _oriented("a", a, ops[0]), _oriented("b", b, ops[1])
     if activation == "swiglu" and (c is not None or right.shape[-1] % 2):
         raise OperandError("swiglu needs two halves of b's columns, gate and up, and takes no c")
@@ -152,7 +143,7 @@ def through_operator(arguments: Arguments, params: MatmulParams, settings: Setti
     if b.dim() == 1:
         result = result.squeeze(-1)
     if fused != activation:
-        result = _ACTIVATIONS[activation](result)
+        result = FUNCTIONS[activation](result)
     if out is None:
         return result
     if out.shape != result.shape or out.dtype != out_dtype:

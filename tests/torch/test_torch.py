@@ -60,6 +60,8 @@ def test_gradients_twice(leaf, a_shape, b_shape, dtype):
         (torch.complex128, {"trans_a": "C", "trans_b": "T"}),
         (torch.float64, {"trans_b": True, "activation": "gelu_tanh"}),
         (torch.float64, {"trans_a": True, "activation": "relu"}),
+        (torch.float64, {"activation": "gelu"}),
+        (torch.float64, {"activation": "silu"}),
     ],
 )
 def test_gradients_of_transposes_biases_and_activations(leaf, dtype, options):
