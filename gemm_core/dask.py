@@ -58,6 +58,9 @@ def lazy_gemm(arguments: Arguments, params: MatmulParams, options: Options) -> A
 
     a = as_multiplied(arrays["a"], "a", params.trans_a)
     b = as_multiplied(arrays["b"], "b", params.trans_b)
+    if options.batch_invariant and spec.out_dtype != "int32":
+        # Dask's own choice of chunks along k, and its order of adding them, follow a's size.
+        a, b = a.rechunk({-1: -1}), b.rechunk({-2: -1})
     wide = DTYPES[sum_dtype(spec.out_dtype)].numpy
     exact = spec.dtype == "int8" and max(a.chunks[-1]) < FIRST_WRAPPING_K
     block_dtype = "int32" if exact else spec.out_dtype if spec.compute == "fp16" else wide.name

@@ -21,7 +21,7 @@ from gemm_core.arrays.jax_arrays import JAX
 from gemm_core.dispatch.arguments import Arguments
 from gemm_core.dispatch.cache import Prepared, prepared_for
 from gemm_core.dispatch.signature import MatmulParams, Signature
-from gemm_core.errors import OperandError
+from gemm_core.errors import IncompatibleError, OperandError
 from gemm_core.lazy import as_multiplied, checked, dummy, finished
 from gemm_core.planner.options import Options
 from gemm_core.runtime import native
@@ -32,6 +32,12 @@ from gemm_core.spec.alignment import ALIGNMENT
 from gemm_core.spec.dtypes import DTYPES, FIRST_WRAPPING_K, FP8, sum_dtype
 from gemm_core.spec.regions import Region, packed_strides, round_up
 
+
+def _swiglu(sums: Any) -> Any:
+    gate, up = jnp.split(sums, 2, axis=-1)
+    return jax.nn.silu(gate) * up
+
+
 _TARGET = "gemm_core"
 _ACTIVATIONS = {
     None: lambda sums: sums,
@@ -39,7 +45,7 @@ _ACTIVATIONS = {
     "gelu_tanh": jax.nn.gelu,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "silu": jax.nn.silu,
-    "swiglu": lambda sums: (lambda gate, up: jax.nn.silu(gate) * up)(*jnp.split(sums, 2, axis=-1)),
+    "swiglu": _swiglu,
 }
 _PRECISIONS = {"tf32": jax.lax.Precision.HIGH}
 # By a product's bytecode: its key, the scratch that it needs, and what keeps it valid.
@@ -134,7 +140,7 @@ def _batched(arrays: Any, axes: Any, *, params: MatmulParams, options: Options) 
 
 def _by_jax(a: Any, b: Any, *, params: MatmulParams, options: Options) -> Any:
     if options.batch_invariant and a.size and b.size and params.out_dtype != "int32":
-        raise OperandError(
+        raise IncompatibleError(
             "batch_invariant needs a GPU, the C runtime and arrays that are not sharded: "
             "JAX's own product cannot promise it"
         )

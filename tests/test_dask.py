@@ -4,7 +4,7 @@ import signal
 import numpy as np
 import pytest
 
-from gemm_core import OperandError, gemm
+from gemm_core import IncompatibleError, OperandError, configure, gemm
 from tests.support.oracle import assert_product, random
 
 da = pytest.importorskip("dask.array")
@@ -49,6 +49,33 @@ def test_bias_activation_and_scales_apply_once():
     }
     lazy = gemm(da.from_array(a, (4, 7)), w, trans_b=True, bias=bias, **options)
     assert_product(lazy.compute(), a, w.T, bias=bias, **options)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "silu", "swiglu"])
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape"),
+    [((7, 11), (11, 10)), ((2, 1, 4, 6), (3, 6, 2)), ((9,), (2, 9, 4)), ((0, 3), (3, 4)), ((3, 0), (0, 4)), ((3, 2), (2, 0))],
+)  # fmt: skip
+def test_activations_across_chunks(activation, a_shape, b_shape):
+    rng = np.random.default_rng(0)
+    a, b, bias = (random(rng, shape, "float32") for shape in (a_shape, b_shape, b_shape[-1]))
+    lazy = gemm(da.from_array(a, 4), da.from_array(b, 3), bias=bias, activation=activation)
+    result = lazy.compute()
+    assert lazy.shape == result.shape
+    assert_product(result, a, b, bias=bias, activation=activation)
+
+
+def test_batch_invariance_whatever_the_chunks(standin):
+    rng = np.random.default_rng(0)
+    a, b = random(rng, (8, 40), "float32"), random(rng, (40, 8), "float32")
+    whole = gemm(a, b, batch_invariant=True)
+    configure(batch_invariant=True)
+    lazy = gemm(da.from_array(a[::-1], (4, 7)), da.from_array(b, (9, 8)))
+    on_cpu = gemm(da.from_array(a), b, device="cpu")
+    configure(batch_invariant=False)  # A graph keeps the choice, as a worker has its own settings.
+    assert lazy.compute(scheduler="sync").tobytes() == whole[::-1].tobytes()
+    with pytest.raises(IncompatibleError, match="batch invariance"):
+        on_cpu.compute()
 
 
 def test_partial_sums_stay_in_the_compute_type():

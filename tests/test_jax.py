@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from gemm_core import DeviceArray, OperandError, gemm, plan_for
+from gemm_core import DeviceArray, IncompatibleError, OperandError, gemm, plan_for
 from gemm_core.arrays.dlpack import _capsule_pointer
 from gemm_core.dispatch.signature import MatmulParams
 from gemm_core.planner.options import Options
@@ -94,6 +94,52 @@ def test_gradients_through_an_epilogue_without_jit(platform, dtype):
     for result, expected in zip(ours(*inputs), theirs(*(each.astype("f8") for each in inputs)), strict=True):  # fmt: skip
         assert result.dtype == dtype
         assert np.linalg.norm(result.astype("f8") - expected) < 2**-7 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "silu", "swiglu"])
+@pytest.mark.parametrize("left", [(2, 5, 4), (4,), (0, 4)])
+def test_activations_and_their_gradients(activation, left):
+    rng = np.random.default_rng(0)
+    a, b, bias = (random(rng, shape, "float32") for shape in ((3, *left), (4, 6), 6))
+    finish = {
+        "gelu": partial(jax.nn.gelu, approximate=False),
+        "silu": jax.nn.silu,
+        "swiglu": lambda x: jax.nn.silu(x[..., :3]) * x[..., 3:],
+    }[activation]
+
+    def ours(x, y, z):
+        return jax.vmap(partial(gemm, b=y, bias=z, activation=activation))(x)
+
+    def gradients(function):
+        return jax.jit(jax.grad(lambda *each: jnp.sin(function(*each)).sum(), (0, 1, 2)))(
+            a, b, bias
+        )
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_product(jax.jit(ours)(a, b, bias), a, b, bias=bias, activation=activation)
+        for pair in zip(gradients(ours), gradients(lambda x, y, z: finish(x @ y + z)), strict=True):
+            np.testing.assert_allclose(*pair, rtol=1e-5, atol=1e-5)
+
+
+def test_jaxs_own_product_never_stands_in_for_a_batch_invariant_one():
+    multiply = partial(gemm, batch_invariant=True, device="cpu")
+    with jax.default_device(jax.devices("cpu")[0]):
+        x = jnp.ones((2, 4, 4), "f4")
+        for call in (multiply, jax.jit(multiply), jax.vmap(multiply), jax.grad(lambda *each: multiply(*each).sum())):  # fmt: skip
+            with pytest.raises(IncompatibleError, match="cannot promise"):
+                call(x, x)
+        assert (jax.jit(multiply)(x.astype("i1"), x.astype("i1")) == 4).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(native.extension is None, reason=str(native.problem))
+def test_batch_invariance_under_jit():
+    rng = np.random.default_rng(0)
+    a, w = (jnp.asarray(random(rng, shape, "bfloat16")) for shape in ((600, 2048), (64, 2048)))
+    multiply = partial(gemm, b=w, trans_b=True, out_dtype="float32", batch_invariant=True)
+    whole = np.asarray(multiply(a))
+    for call in (jax.jit(multiply), jax.jit(jax.vmap(multiply))):
+        assert np.asarray(call(a[7:12])).tobytes() == whole[7:12].tobytes()
 
 
 @pytest.mark.parametrize(
