@@ -5,7 +5,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gemm_core import registry
-from gemm_core.diagnostics.cli.options import AsJson, Context, RequiredGpus, SpecFile, too_few_gpus
+from gemm_core.diagnostics.cli.options import (
+    AsJson,
+    BatchInvariant,
+    Context,
+    RequiredGpus,
+    SpecFile,
+    too_few_gpus,
+)
 from gemm_core.diagnostics.cli.output import (
     TIMING_HEADER,
     grid,
@@ -32,12 +39,16 @@ class Checked(NamedTuple):
     calls: int
 
 
-def _check_each(context: Context, file: Path | None, required_gpus: int) -> list[Checked]:
+def _check_each(
+    context: Context, file: Path | None, required_gpus: int, batch_invariant: bool
+) -> list[Checked]:
     described, missing = context.described, []
     if required_gpus:
         count = int(described.has_gpu) if described else registry.gpus().count()
         missing = context.policy.kept(too_few_gpus(required_gpus, count))
-    options = context.options._replace(ignore=context.policy.ignore)
+    options = context.options._replace(
+        ignore=context.policy.ignore, batch_invariant=batch_invariant
+    )
     results = []
     for spec, calls in context.specs(file):
         decision = decision_for(request_for(spec, described, options))
@@ -48,10 +59,14 @@ def _check_each(context: Context, file: Path | None, required_gpus: int) -> list
 
 
 def check(
-    context: Context, file: SpecFile = None, gpus: RequiredGpus = 0, as_json: AsJson = False
+    context: Context,
+    file: SpecFile = None,
+    gpus: RequiredGpus = 0,
+    batch_invariant: BatchInvariant = False,
+    as_json: AsJson = False,
 ) -> None:
     """Check GEMMs against a machine: the findings, each backend's verdict, and the plan."""
-    checked = _check_each(context, file, gpus)
+    checked = _check_each(context, file, gpus, batch_invariant)
     env = checked[0].report.environment
     if as_json:
         reports = [report_json(each.report, each.calls) for each in checked]
@@ -78,12 +93,16 @@ class Run(NamedTuple):
 
 
 def run(
-    context: Context, file: SpecFile = None, gpus: RequiredGpus = 0, as_json: AsJson = False
+    context: Context,
+    file: SpecFile = None,
+    gpus: RequiredGpus = 0,
+    batch_invariant: BatchInvariant = False,
+    as_json: AsJson = False,
 ) -> None:
     """Run GEMMs here on random data: verify and time our plan, and each backend called directly."""
     if context.described:
         raise OperandError("run uses this machine: to ask about another, use check")
-    checked = _check_each(context, file, gpus)
+    checked = _check_each(context, file, gpus, batch_invariant)
     env, entries, failed = checked[0].report.environment, [], False
     if not as_json:
         show(text(f"On {env}"))

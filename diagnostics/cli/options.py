@@ -26,6 +26,9 @@ def option(flag: str, description: str | None, metavar: str | None = None) -> An
 SpecFile = Annotated[Path | None, typer.Argument(help="CSV or JSON, with a spec's field names.")]
 AsJson = Annotated[bool, option("--json", "Print one JSON object.")]
 Here = Annotated[bool, option("--here", "It happened on this machine.")]
+BatchInvariant = Annotated[
+    bool, option("--batch-invariant", "A row's bits must not depend on the other rows.")
+]
 RequiredGpus = Annotated[
     int, option("--require-gpus", "Fewer usable GPUs than this is an error.", "N")
 ]

@@ -15,6 +15,7 @@ from gemm_core import (
     Finding,
     IncompatibleError,
     OperandError,
+    configure,
     gemm,
     plan,
     plan_for,
@@ -59,6 +60,38 @@ def test_another_number_of_rows(planned, dtype):
         x, y, z = map(DeviceArray.from_numpy, (a, b, bias))
         assert_product(gemm(x, y.mT, bias=z, alpha=2).to_numpy(), a, b.T, bias=bias, alpha=2)
     assert planned == [25]
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_another_number_of_rows_of_swiglu(planned, batch_invariant):
+    rng = np.random.default_rng(0)
+    a, b = random(rng, (32, 24), "float16"), random(rng, (24, 16), "float16")
+    results = []
+    for rows in [(25,), (32,), (2, 3, 5), (1, 26)] * 2:
+        x = a[: prod(rows)].reshape(*rows, 24)
+        inputs = map(DeviceArray.from_numpy, (x, b))
+        result = gemm(*inputs, activation="swiglu", batch_invariant=batch_invariant).to_numpy()
+        assert_product(result, x, b, activation="swiglu")
+        results.append(result.reshape(-1, 8)[:25].tobytes())
+    assert planned == [25]
+    assert len(set(results)) == 1
+
+
+def test_no_hit_outlives_a_change_of_batch_invariance(standin):
+    b = ones(24, 16)
+    for wanted in (False, True, False):
+        configure(batch_invariant=wanted)
+        for m, given in [
+            (25, None),
+            (32, None),
+            (26, None),
+            (26, not wanted),
+            (27, not wanted),
+        ] * 2:
+            before = standin.number("calls").value
+            gemm(ones(m, 24), b, batch_invariant=given)
+            is_ours = standin.number("calls").value == before
+            assert is_ours == (wanted if given is None else given)
 
 
 RANGED = {
