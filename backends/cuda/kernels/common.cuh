@@ -85,8 +85,9 @@ template <class T> __device__ inline void store_pair(T* place, float first, floa
 template <class T> __device__ inline Complex<T> operator+(Complex<T> x, Complex<T> y) {
     return {x.re + y.re, x.im + y.im};
 }
+// Which products are fused is spelled out, so that every kernel rounds it alike.
 template <class T> __device__ inline Complex<T> operator*(Complex<T> x, Complex<T> y) {
-    return {x.re * y.re - x.im * y.im, x.re * y.im + x.im * y.re};
+    return {fma(x.re, y.re, -(x.im * y.im)), fma(x.re, y.im, x.im * y.re)};
 }
 template <class T> __device__ inline T conjugate(T x) { return x; }
 template <class T> __device__ inline Complex<T> conjugate(Complex<T> x) { return {x.re, -x.im}; }
