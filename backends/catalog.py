@@ -6,7 +6,7 @@ from gemm_core.backends.cublas.classic import GemmEx, Legacy, SgemmEx
 from gemm_core.backends.cublas.lt import Lt
 from gemm_core.backends.cublas.syrk import Syrk
 from gemm_core.backends.hopper.backend import Hopper, Triangle
-from gemm_core.backends.tiled.backend import Invariant, TiledBackend
+from gemm_core.backends.tiled.backend import Grouped, Int4, Invariant, TiledBackend
 
 BACKENDS: tuple[BaseBackend, ...] = (
     Lt("lt", 80),
@@ -24,5 +24,7 @@ BACKENDS: tuple[BaseBackend, ...] = (
     Hopper("hopper", 10),
     Triangle("triangle", 9),
     Invariant("invariant", 8),
+    Grouped("grouped", 7),
+    Int4("int4", 6),
     NumpyBackend("numpy", 0),
 )

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks import calls, hopper, host, models, number_types, roofline, shapes
+from benchmarks import calls, formats, hopper, host, models, number_types, roofline, shapes
 from benchmarks.shapes import Row
 from gemm_core import Environment, configure
 
@@ -21,7 +21,7 @@ PARTS = {
         roofline.listed_shares, roofline.family_shares, roofline.any_shapes, roofline.decode,
         roofline.symmetric, roofline.compile_times,
         hopper.misaligned, hopper.symmetric_halves, hopper.swiglu, hopper.scaled_int8,
-        hopper.batch_invariant, shapes.aligned,
+        hopper.batch_invariant, formats.experts, formats.fp8_blocks, formats.int4, shapes.aligned,
         shapes.random_shapes, number_types.int8, number_types.int8_to_float32, number_types.split,
         number_types.split_shapes,
         number_types.float16, number_types.long_k, host.host_rivals, host.host_choice,

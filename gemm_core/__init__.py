@@ -2,6 +2,7 @@
 
 from gemm_core.api import diagnose, gemm, plan, plan_for
 from gemm_core.arrays.device_array import DeviceArray
+from gemm_core.arrays.int4_matrix import Int4Matrix
 from gemm_core.backend import Backend
 from gemm_core.config import configure
 from gemm_core.environment import Environment
@@ -14,6 +15,7 @@ from gemm_core.errors import (
     OperandError,
 )
 from gemm_core.findings import Finding, Report
+from gemm_core.grouped import grouped_gemm
 from gemm_core.plans import Plan
 from gemm_core.registry import register_backend, register_rule, unregister_backend
 from gemm_core.spec import GemmSpec
@@ -31,12 +33,14 @@ __all__ = [
     "GemmSpec",
     "GemmWarning",
     "IncompatibleError",
+    "Int4Matrix",
     "OperandError",
     "Plan",
     "Report",
     "configure",
     "diagnose",
     "gemm",
+    "grouped_gemm",
     "plan",
     "plan_for",
     "register_backend",

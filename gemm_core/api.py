@@ -1,12 +1,12 @@
 """The front doors: gemm, plan, plan_for and diagnose."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from functools import cache
 from typing import Any
 
 from gemm_core.arrays.adapter import READERS
+from gemm_core.arrays.int4_matrix import Int4Matrix, words_beside
 from gemm_core.caches import Cache
 from gemm_core.dispatch.arguments import Arguments, stream_handle, validate
 from gemm_core.dispatch.hits import try_hit
@@ -21,6 +21,7 @@ from gemm_core.plans import ArrayPlan, Plan
 from gemm_core.spec import GemmSpec
 
 _modules = sys.modules
+_hidden: dict[Callable[..., Any], Callable[..., Any]] = {}
 _plans: Cache[Request, Plan] = Cache(1024)
 
 
@@ -54,6 +55,7 @@ def gemm(
 
     Shapes follow `numpy.matmul`, and the result is of the same kind as `a`, unless `out` is given.
     `beta` defaults to 1 with a `c` and to 0 without; with no `c` it scales `out` itself.
+    `b` may be an `Int4Matrix`, and fp8's scales may be for blocks of 128.
     `activation="swiglu"` gives silu(first half) * second half of the columns. With
     `batch_invariant`, a row of the result has the same bits whatever other rows are in the call.
     On PyTorch tensors, a call without `out` is differentiable and follows autocast. On JAX's
@@ -66,11 +68,14 @@ def gemm(
     keys: Any = ()
     # torch.compile traces this function, and must not be led to addresses or caches.
     if torch is None or not torch.compiler.is_dynamo_compiling():
-        words = (
+        words: tuple[Any, ...] = (
             trans_a, trans_b, out_dtype, compute, activation, algo, backend, device, remedies,
             strict, ignore if type(ignore) is not list else tuple(ignore), tune, batch_invariant,
         )  # fmt: skip
         given = a, b, out, c, bias, a_scale, b_scale
+        if type(b) is Int4Matrix:
+            packed, packing = words_beside(a, b)
+            given, words = (a, packed, *given[2:]), (words, packing)
         handle = None if stream is None else stream_handle(stream)
         keys = try_hit(READERS, words, None, given, alpha, beta, handle)
         if type(keys) is not tuple:
@@ -79,21 +84,28 @@ def gemm(
     arguments = Arguments(arrays, alpha, beta, stream, keys)
     params = MatmulParams(trans_a, trans_b, out_dtype, compute, activation, algo)
     options = backend, device, remedies, strict, ignore, tune, batch_invariant
-    if torch is not None and _concerns_torch(torch, arrays):
+    if torch is not None and type(b) is not Int4Matrix and concerns_torch(torch, arrays):
         from gemm_core.torch.routing import settings_of, through_operator
 
         return through_operator(arguments, params, settings_of(params, *options))
-    # Inside a compiled function, PyTorch would try to compile each function below this one too.
-    untraced = _hidden_from(torch) if "torch._dynamo" in _modules else _untraced
-    return untraced(arguments, params, options)
+    return untraced(_run)(arguments, params, options)
 
 
-@cache
-def _hidden_from(torch: Any) -> Any:
-    return torch.compiler.disable(_untraced)
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Inside a compiled function, PyTorch would try to compile each function below this one too."""
+    if "torch._dynamo" not in _modules:
+        return function
+    if function not in _hidden:
+        _hidden[function] = _modules["torch"].compiler.disable(function)
+    return _hidden[function]
 
 
-def _untraced(arguments: Arguments, params: MatmulParams, options: tuple[Any, ...]) -> Any:
+def _run(arguments: Arguments, params: MatmulParams, options: tuple[Any, ...]) -> Any:
+    torch, is_int4 = _modules.get("torch"), type(arguments.arrays["b"]) is Int4Matrix
+    if is_int4 and torch and concerns_torch(torch, arguments.arrays):
+        from gemm_core.torch.routing import with_int4
+
+        return with_int4(arguments, params, options)
     dask = _modules.get("dask.array")
     if dask and any(isinstance(each, dask.Array) for each in arguments.arrays.values()):
         from gemm_core.dask import lazy_gemm
@@ -109,7 +121,7 @@ def _untraced(arguments: Arguments, params: MatmulParams, options: tuple[Any, ..
     return run_gemm(arguments, params, options_for(*options))
 
 
-def _concerns_torch(torch: Any, arrays: dict[str, Any]) -> bool:
+def concerns_torch(torch: Any, arrays: dict[str, Any]) -> bool:
     """Whether autograd, autocast, a transform or a tracer must see the call."""
     tensors = [each for each in arrays.values() if isinstance(each, torch.Tensor)]
     if not tensors or torch.compiler.is_dynamo_compiling():

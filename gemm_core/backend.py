@@ -13,7 +13,7 @@ from gemm_core.findings import Finding, Unchecked, error
 from gemm_core.runtime import interpreter
 from gemm_core.runtime.executable import Executable, PythonCall, Slots
 from gemm_core.runtime.steps import Multiply, scalars_of
-from gemm_core.spec import GemmSpec, derive
+from gemm_core.spec import Format, GemmSpec, derive, format_of
 from gemm_core.spec.activations import COMMON_ACTIVATIONS
 from gemm_core.spec.operands import MATRICES, VECTORS, regions_of, vectors_of
 
@@ -67,6 +67,8 @@ class BaseBackend:
     needs_symmetry = False
     # Whether the finding slow-shape recommends it.
     is_for_slow_shapes = False
+    # It is not even asked about a spec with any other.
+    formats: tuple[Format, ...] = ()
 
     def __init__(self, name: str, priority: int) -> None:
         self.name, self.priority = name, priority
@@ -116,6 +118,8 @@ class PlugIn(BaseBackend):
         return self._backend.objections(spec, env) or ()
 
     def estimate(self, spec: GemmSpec, env: Environment) -> float | None:
+        if format_of(spec):  # It would get the unpacked product.
+            spec = derive(spec, int4_group=None, scaling=None)
         if spec.activation not in (None, *COMMON_ACTIVATIONS):  # It would get the bare product.
             spec = derive(spec, bias=False, activation=None, scaling=None, ldc=None, stride_c=None)
         estimate = getattr(self._backend, "estimate", None)

@@ -10,8 +10,9 @@ from gemm_core.dispatch.arguments import Arguments, Operation, fitted, validate
 from gemm_core.dispatch.lowering import lower
 from gemm_core.dispatch.signature import MatmulParams, signature_of
 from gemm_core.environment import HOST
+from gemm_core.errors import OperandError
 from gemm_core.planner.options import Options
-from gemm_core.spec import GemmSpec, parse_op
+from gemm_core.spec import GemmSpec, format_of, parse_op
 from gemm_core.spec.operands import OPERANDS, SCALES
 from gemm_core.spec.regions import packed_strides
 
@@ -34,6 +35,8 @@ def checked(
         for region, alignment in signature.operands
     )
     spec = lower(signature._replace(operands=packed, alpha_is_zero=False), params).spec
+    if needed := format_of(spec):
+        raise OperandError(f"{needed} need arrays that have memory: not Dask's, or JAX's tracers")
     alpha, beta = fitted("alpha", call.alpha, spec), fitted("beta", call.beta, spec)
     return call._replace(alpha=alpha, beta=beta), spec
 

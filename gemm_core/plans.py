@@ -25,7 +25,7 @@ from gemm_core.errors import IncompatibleError, OperandError
 from gemm_core.findings import Report
 from gemm_core.planner.decision import Decision
 from gemm_core.planner.report import report_of
-from gemm_core.spec import GemmSpec, derive
+from gemm_core.spec import GemmSpec, derive, format_of
 from gemm_core.spec.operands import OPERANDS
 from gemm_core.spec.regions import SCRATCH
 
@@ -87,7 +87,7 @@ class Plan:
 
         `scratch` is an address or an array with `scratch_bytes` bytes, to use in place of ours.
         """
-        given = a, b, out, c, bias, a_scale, b_scale, scratch
+        given = a, b, out, c, bias, a_scale, b_scale, None, scratch
         keys = try_hit(READERS, self, self._spans, given, alpha, beta, stream_handle(stream))
         if type(keys) is not tuple:
             return keys
@@ -112,7 +112,7 @@ class Plan:
 
         On a GPU it replays a CUDA graph. It keeps its arrays alive, and returns `out`.
         """
-        arrays = _named((a, b, out, c, bias, a_scale, b_scale, scratch))
+        arrays = _named((a, b, out, c, bias, a_scale, b_scale, None, scratch))
         return bind(*self._validate(Arguments(arrays, alpha, beta, stream)))
 
     def __str__(self) -> str:
@@ -141,6 +141,8 @@ class Plan:
 
     def _validate(self, arguments: Arguments) -> tuple[Operation, Signature]:
         request, env = self._decision.request, self.environment
+        if needed := format_of(self.spec):
+            raise OperandError(f"a spec's plan with {needed} only tells: call gemm or grouped_gemm")
         options = request.options._replace(device_index=env.device if self._is_live else None)
         call = validate(arguments, options, self._params.regions)
         if call.lead.device is not None and not self._is_live:

@@ -1,6 +1,8 @@
 """The `numpy` backend."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
 from math import isqrt
 
 import numpy as np
@@ -9,22 +11,24 @@ from gemm_core.backend import BaseBackend
 from gemm_core.backends.cpu.device import finish
 from gemm_core.config import settings
 from gemm_core.environment import Environment
+from gemm_core.errors import OperandError
 from gemm_core.findings import Finding, error
 from gemm_core.planner.cost import cpu_seconds, shipped_rates
 from gemm_core.planner.rules import undefined_product
 from gemm_core.runtime.executable import Executable, PythonCall, Slots
+from gemm_core.runtime.interpreter import Interpreter
 from gemm_core.runtime.steps import Epilogue, Multiply, scalars_of
-from gemm_core.spec import GemmSpec, has_epilogue, is_gated
+from gemm_core.spec import GemmSpec, derive, has_epilogue, is_gated
 from gemm_core.spec.dtypes import DTYPES
-from gemm_core.spec.operands import MATRICES, regions_of, vectors_of
-from gemm_core.spec.regions import blocks, viewer
+from gemm_core.spec.operands import MATRICES, OPERANDS, regions_of, vectors_of
+from gemm_core.spec.regions import as_numpy, blocks, viewer
 
 # Blocks that are alive at once: a's, b's, the sums, a product and the epilogue's temporaries.
 _LIVE_BLOCKS = 8
 
 
 class NumpyBackend(BaseBackend):
-    library = "numpy"
+    library, formats = "numpy", ("groups",)
 
     def objections(self, spec: GemmSpec, env: Environment) -> Iterator[Finding]:
         if env.has_gpu:
@@ -42,6 +46,8 @@ class NumpyBackend(BaseBackend):
 
     def compile(self, step: Multiply, env: Environment, config: str | None) -> Executable:
         spec = step.spec
+        if spec.grouped:
+            return Executable((PythonCall(partial(self._run_groups, step, env)),))
         # A step's own regions may be smaller than its padded spec.
         regions = {
             name: region._replace(
@@ -85,3 +91,31 @@ class NumpyBackend(BaseBackend):
                     finish(epilogue, sums, part, slots, alpha, beta)
 
         return Executable((PythonCall(launch),))
+
+    def _run_groups(self, step: Multiply, env: Environment, slots: Slots) -> None:
+        spec, operands = step.spec, step.operands
+        axis, out = spec.grouped or "", as_numpy(operands["out"], slots[operands["out"].buffer])
+        ends, extent = as_numpy(operands["ends"], slots["ends"]).tolist(), getattr(spec, axis)
+        bounds = list(pairwise([0, *ends]))
+        for group, (first, end) in enumerate(bounds):
+            if not first <= end <= extent:
+                raise OperandError(
+                    f"ends[{group}] is {end}, but must be from {first} to {extent}: ends are the "
+                    "running total of the groups' rows"
+                )
+        for group, (first, end) in enumerate(bounds):
+            if first < end:
+                parts = {
+                    name: region.block(
+                        (group, *(first * (each == axis) for each in OPERANDS[name].axes.rjust(2))),
+                        region.shape,
+                    )
+                    for name, region in operands.items()
+                    if name != "ends"
+                }
+                one = derive(spec, grouped=None, batch=1, **{axis: end - first})
+                Interpreter(None, slots).run(self.compile(Multiply(one, parts), env, None).launches)
+            elif axis == "k":
+                out[group] = 0
+        if axis == "m":
+            out[0, ends[-1] :] = 0

@@ -22,12 +22,16 @@ from gemm_core.runtime.steps import (
     KernelStep,
     MaxExponent,
     Mirror,
+    Permute,
+    ScaleBlocks,
     Split,
+    UnpackInt4,
     scalars_of,
 )
 from gemm_core.spec.activations import activate
 from gemm_core.spec.dtypes import DTYPES, Number, sum_dtype
-from gemm_core.spec.operands import SCALES
+from gemm_core.spec.int4 import COLUMNS, unpack
+from gemm_core.spec.operands import SCALE_BLOCK, SCALES
 from gemm_core.spec.regions import Region, as_numpy, blocks, round_up
 
 Array = np.ndarray[Any, Any]
@@ -111,6 +115,22 @@ def run(step: KernelStep, slots: Slots) -> None:
         case Balance():
             shifts = (read(step.a) - read(step.b)) // 2
             read(step.a)[...], read(step.b)[...] = shifts, -shifts
+        case UnpackInt4():
+            tiles, dst = read(step.tiles), read(step.dst)
+            places = read(step.order) if step.order else slice(None)
+            rows = max(_EPILOGUE_BLOCK // tiles[0].size // COLUMNS, 1)
+            for top in range(0, len(tiles), rows):
+                lines = dst[top * COLUMNS : (top + rows) * COLUMNS]
+                lines[:, places] = unpack(tiles[top : top + rows])[: len(lines), : dst.shape[1]]
+        case ScaleBlocks():
+            values = read(step.src).astype(np.float32)
+            factors = read(step.scales).repeat(step.height, 1)[:, : values.shape[1]]
+            for index in range(factors.shape[2]):
+                start = index * SCALE_BLOCK
+                values[..., start : start + SCALE_BLOCK] *= factors[..., [index]]
+            _padded_write(read(step.dst), values)
+        case Permute():
+            read(step.dst)[...] = read(step.src)[..., read(step.order)]
         case Split():
             scale = SPLIT_EXPONENT - read(step.lines)[:, :, None] - read(step.shifts)[:, None, :]
             values = np.ldexp(read(step.src), scale)

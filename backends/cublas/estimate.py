@@ -21,7 +21,9 @@ def gemm_time(spec: GemmSpec, aligned_bytes: int = ALIGNMENT) -> float:
 def estimate_seconds(spec: GemmSpec, env: Environment) -> float:
     faults = misalignments(spec) if alignment_matters(spec, env) else ()
     aligned_bytes = min((fault.aligned_bytes for fault in faults), default=ALIGNMENT)
-    return _microseconds(spec, aligned_bytes, *slowdowns(env, rate_name(spec))) / 1e6
+    seconds = _microseconds(spec, aligned_bytes, *slowdowns(env, rate_name(spec))) / 1e6
+    blocks = table("costs")["gemm"]["block_scales"]
+    return seconds * blocks["share"] + blocks["start"] / 1e6 if spec.scaling == "block" else seconds
 
 
 def triangle_seconds(spec: GemmSpec, env: Environment) -> float:

@@ -28,6 +28,8 @@ def floors(spec: GemmSpec, env: Environment) -> Iterator[Floor]:
     """The oldest GPU and cuBLAS for these types (manual, 2.8.12 and 3.1.4; release notes)."""
     if spec.dtype in FP8:
         yield Floor("fp8", (8, 9), (12, 1, 3) if env.cc == "8.9" else (11, 11, 3))
+        if spec.scaling == "block":
+            yield Floor("fp8 with block scales", (9, 0), (12, 9, 0))
         if spec.accumulate:
             yield Floor("fp8 with a non-zero beta", (8, 9), (12, 0, 1))
     elif spec.dtype == "bfloat16":
@@ -62,7 +64,11 @@ def type_refusals(spec: GemmSpec, env: Environment) -> Iterator[Finding]:
                 "Use a wider type, or a newer CUDA.",
             )
             return
-    if spec.dtype == spec.b_dtype == "float8_e5m2":
+    is_hoppers = spec.dtype == spec.b_dtype == FP8[0] and env.cc in ("9.0", None)
+    if spec.scaling == "block" and not is_hoppers:
+        message = "cuBLAS is given blocks of 128 only for e4m3, on compute capability 9.0"
+        yield error("dtype-unsupported", message, "Call gemm, which unpacks them.")
+    elif spec.dtype == spec.b_dtype == "float8_e5m2":
         yield error(
             "dtype-unsupported", "cuBLAS never multiplies e5m2 by e5m2", "Make one of them e4m3."
         )

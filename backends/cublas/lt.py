@@ -12,12 +12,12 @@ from gemm_core.backends.cublas.signatures import operand_words
 from gemm_core.environment import Environment
 from gemm_core.findings import Finding, error
 from gemm_core.runtime.executable import Executable, Slot, Struct, for_each_m
-from gemm_core.runtime.steps import Multiply
+from gemm_core.runtime.steps import Copy, Multiply
 from gemm_core.spec import GemmSpec, derive, has_epilogue, has_product
 from gemm_core.spec.activations import COMMON_ACTIVATIONS
 from gemm_core.spec.alignment import ALIGNMENT, misalignments
 from gemm_core.spec.dtypes import FP8, HALVES, INT32_MAX
-from gemm_core.spec.regions import round_up
+from gemm_core.spec.regions import Arena, round_up
 
 _FIRST_VERSION = (11, 11, 3)
 # int8 is left out: cuBLASLt takes only 0 and 1 for its alpha and beta, and has had wrong results.
@@ -83,7 +83,28 @@ def _type_objections(spec: GemmSpec, env: Environment) -> Iterator[Finding]:
         yield error("bad-argument", "it takes no algo", "Use the gemm_ex backend.")
 
 
+def _laid_out_scales(step: Multiply) -> tuple[Multiply, list[Copy], int]:
+    """cuBLASLt wants a's block scales transposed, and b's in lines of a multiple of 4.
+
+    The copies lie at the start of the workspace, of which they take this many bytes.
+    """
+    if step.spec.scaling != "block":
+        return step, [], 0
+    a, b, arena = step.operands["a_scale"].transposed(), step.operands["b_scale"], Arena()
+    shapes = {"a_scale": (a, (*a.shape[:2], step.spec.m))}
+    if b.shape[2] % 4:
+        shapes["b_scale"] = b, (*b.shape[:2], round_up(b.shape[2], 4))
+    copies = {
+        name: Copy(src, arena.take("float32", shape)._replace(buffer="workspace"))
+        for name, (src, shape) in shapes.items()
+    }
+    operands = step.operands | {name: copy.dst for name, copy in copies.items()}
+    return step._replace(operands=operands), list(copies.values()), arena.size
+
+
 class Lt(CublasBackend):
+    formats = ("block scales",)
+
     def objections(self, spec: GemmSpec, env: Environment) -> Iterator[Finding]:
         yield from _type_objections(spec, env)
         yield from layout_refusals(spec, env)
@@ -99,22 +120,25 @@ class Lt(CublasBackend):
         return list(map(Matmul(session, spec).name, _heuristic(session, spec, _MOST_CONFIGS)))
 
     def compile(self, step: Multiply, env: Environment, config: str | None) -> Executable:
+        step, copies, taken = _laid_out_scales(step)
         session, words = session_for(env.device), operand_words(step)
 
         def choose(spec: GemmSpec) -> list[int]:
             tuned = _tuned_algorithm(session, spec, config) if config else None
             algorithm = tuned or _default_algorithm(session, spec)
-            return [algorithm.workspace_bytes, *algorithm.algo]
+            return [taken + algorithm.workspace_bytes, algorithm.workspace_bytes, *algorithm.algo]
 
-        workspace, *algorithm = for_each_m(step.spec, choose, 9)
+        in_all, workspace, *algorithm = for_each_m(step.spec, choose, 10)
         (operation, a, b, out), before = placed(session.library, descriptors(step.spec, words))
         matmul = session.library.launch(
             "cublasLtMatmul", session.lt_handle, operation,
             words["alpha"], words["a"], a, words["b"], b,
             words["beta"], words["out"], out, words["out"], out,
-            Struct(tuple(algorithm)), Slot("workspace"), workspace, Slot("stream"), spec=step.spec,
+            Struct(tuple(algorithm)), Slot("workspace", taken), workspace, Slot("stream"),
+            spec=step.spec,
         )  # fmt: skip
-        return Executable((*before, matmul), workspaces=(workspace,))
+        copying = [launch for copy in copies for launch in session.gpu.compile(copy)]
+        return Executable((*copying, *before, matmul), workspaces=(in_all,))
 
 
 def _unfusable(spec: GemmSpec, env: Environment) -> str | None:
@@ -128,6 +152,8 @@ def _unfusable(spec: GemmSpec, env: Environment) -> str | None:
         return None
     if spec.activation not in (None, *COMMON_ACTIVATIONS):
         return spec.activation
+    if spec.scaling == "block":
+        return "a bias or an activation beside block scales"
     if spec.dtype == "float64" or spec.compute == "fp16":
         return f"a bias or an activation with compute {spec.compute}"
     if spec.dtype in FP8 and (spec.out_dtype == "float32" or spec.activation):

@@ -35,7 +35,11 @@ _SETTINGS = {
     "option": (5, 4), "stages": (6, 4), "inner": (7, 2), "cluster": (8, 2),
 }  # fmt: skip
 _NO_REDUCTION, _REDUCE_IN_COMPUTE_TYPE, _REDUCE_ANY_WAY = 0, 2, 7
-_OUTER_VECTOR = 3
+# OUTER_VEC_32F; and BLK128x128_32F for cuBLAS's A, which is our b, with VEC128_32F for its B.
+_SCALE_MODES: dict[str | None, dict[int, int]] = {
+    "vector": {_A_SCALE_MODE: 3, _B_SCALE_MODE: 3},
+    "block": {_A_SCALE_MODE: 5, _B_SCALE_MODE: 4},
+}
 # The algorithms whose ReLU kept a NaN in every trial, on an H100 with cuBLAS 13.1.
 _KEEPING_NAN = (10, 11, 16, 20, 55, 66)
 _ACTIVATIONS = {None: 0, "relu": 2, "gelu_tanh": 32}
@@ -106,7 +110,7 @@ def descriptors(spec: GemmSpec, words: Mapping[str, Word]) -> Iterator[Descripto
         _TRANSA: OPERATIONS[call.trans_a],
         _TRANSB: OPERATIONS[call.trans_b],
         _EPILOGUE: _ACTIVATIONS[spec.activation] | _BIAS * spec.bias,
-        **dict.fromkeys((_A_SCALE_MODE, _B_SCALE_MODE), _OUTER_VECTOR * (spec.scaling == "vector")),
+        **_SCALE_MODES.get(spec.scaling, {}),
     }
     attributes: list[tuple[int, Word, int]] = [
         (number, value, 4) for number, value in settings.items() if value

@@ -7,6 +7,7 @@ from gemm_core.backends.cuda import driver, nvrtc
 from gemm_core.backends.cuda.nvrtc import Kernel
 from gemm_core.errors import CompileError, DeviceError
 from gemm_core.runtime.executable import Call, Scalar, Slot, Struct, Word
+from gemm_core.spec import GemmSpec
 
 # A kernel that wants more must ask for it.
 PLAIN_SHARED_BYTES = 48 * 2**10
@@ -18,6 +19,12 @@ _lock = threading.Lock()
 def pieces(extent: int, size: int) -> int:
     """How many of this size cover the extent: at the largest m, if it follows m."""
     return -(-int(extent) // size)
+
+
+def most_strips(spec: GemmSpec, height: int) -> int:
+    """The most tiles down that its groups of rows can need."""
+    groups = min(spec.batch, int(spec.m))
+    return groups + (int(spec.m) - groups) // height
 
 
 class Launcher:

@@ -20,13 +20,18 @@ from gemm_core.runtime.steps import (
     KernelStep,
     MaxExponent,
     Mirror,
+    Permute,
+    ScaleBlocks,
     Split,
+    UnpackInt4,
 )
 from gemm_core.spec.activations import ACTIVATIONS
 from gemm_core.spec.operands import VECTORS
 from gemm_core.spec.regions import Region
 
-_EPILOGUE, _SPLIT = KERNELS_FOLDER / "epilogue.cu", KERNELS_FOLDER / "split.cu"
+_EPILOGUE, _SPLIT, _UNPACK = (
+    KERNELS_FOLDER / f"{name}.cu" for name in ("epilogue", "split", "unpack")
+)
 # In the order of epilogue.cu's fields.
 _EPILOGUE_VECTORS = (*VECTORS, "a_exponents", "b_exponents")
 _PER_THREAD = 8  # As in common.cuh.
@@ -48,11 +53,22 @@ def launches_for(step: KernelStep, launcher: Launcher) -> list[Launch]:
             return [_fill(step.dst, struct.pack("i", NO_EXPONENT)), _max_exponent(step, launcher)]
         case Balance():
             count = prod(step.a.shape)
-            fields = _strided(each._replace(strides=(0, 0, 0)) for each in step)
+            fields = tuple(_strided(each._replace(strides=(0, 0, 0)) for each in step))
             kernel = Kernel(_SPLIT, "balance")
             return [launcher.launch(kernel, pieces(count, THREADS), (*fields, count))]
         case Split():
             return [_split(step, launcher)]
+        case UnpackInt4():
+            return [_unpack_int4(step, launcher)]
+        case ScaleBlocks():
+            blocks, tiling = _tiling(step.dst.shape)
+            kernel = Kernel(_UNPACK, f"scale_blocks<{step.src.dtype}, {step.height}>")
+            fields = (*_strided((step.src, step.scales, step.dst)), *tiling, *step.src.shape[1:])
+            return [launcher.launch(kernel, blocks, fields)]
+        case Permute():
+            blocks, tiling = _tiling(step.dst.shape)
+            fields = (*_strided((step.src, step.dst)), *tiling, slot_of(step.order))
+            return [launcher.launch(Kernel(_UNPACK, f"permute<{step.dst.dtype}>"), blocks, fields)]
 
 
 def _fill(dst: Region, pattern: bytes) -> Call:
@@ -105,6 +121,15 @@ def _mirror(step: Mirror, launcher: Launcher) -> Call:
     kernel = Kernel(KERNELS_FOLDER / "mirror.cu", f"mirror<{dst.dtype}, {step.conjugates:d}>")
     across = pieces(side, _SIDE)
     return launcher.launch(kernel, across**2, (*_strided([dst]), side, across))
+
+
+def _unpack_int4(step: UnpackInt4, launcher: Launcher) -> Call:
+    tiles, group, dst, order = step
+    count = prod(tiles.shape[:2])
+    addresses = slot_of(tiles), slot_of(dst), slot_of(order) if order else 0
+    fields = (*addresses, tiles.strides[0], tiles.shape[1], count, *dst.shape, dst.strides[0])
+    kernel = Kernel(_UNPACK, f"unpack_int4<{dst.dtype}, {group}>")
+    return launcher.launch(kernel, pieces(count, THREADS // 32), fields)
 
 
 def _max_exponent(step: MaxExponent, launcher: Launcher) -> Call:

@@ -19,10 +19,10 @@ from gemm_core.planner.rules import undefined_product
 from gemm_core.planner.symmetry import may_be_symmetric
 from gemm_core.runtime.executable import Executable, at_range_top
 from gemm_core.runtime.steps import Multiply
-from gemm_core.spec import GemmSpec, has_product, in_layout, is_gated, stored
+from gemm_core.spec import Format, GemmSpec, has_product, in_layout, is_gated, stored
 from gemm_core.spec.activations import COMMON_ACTIVATIONS
 from gemm_core.spec.alignment import ALIGNMENT, misalignments
-from gemm_core.spec.dtypes import FIRST_WRAPPING_K, HALVES
+from gemm_core.spec.dtypes import FIRST_WRAPPING_K, FP8, HALVES
 from gemm_core.spec.operands import MATRICES
 
 CONFIGS = {
@@ -50,8 +50,17 @@ def _is_hopper(env: Environment) -> bool:
     return env.cc == "9.0" and not (cuda and parse_version(cuda) < (12,))
 
 
+def _takes_types(spec: GemmSpec) -> bool:
+    if spec.scaling == "block":
+        return spec.dtype == spec.b_dtype == FP8[0]
+    return spec.dtype in HALVES or (
+        spec.dtype == "int8" and spec.out_dtype != "int32" and not spec.grouped
+    )
+
+
 def _is_too_large(spec: GemmSpec) -> bool:
-    tiles = spec.batch * pieces(spec.m, 64) * pieces(spec.n, 8)
+    strips = pieces(spec.m, 64)
+    tiles = (spec.batch + strips if spec.grouped else spec.batch * strips) * pieces(spec.n, 8)
     distances = spec.lda, spec.ldb, *((spec.stride_a, spec.stride_b) if spec.batch > 1 else ())
     return max(spec.m, spec.n, tiles) > _MOST or spec.k > _LONGEST_K or max(distances) > _FARTHEST
 
@@ -68,6 +77,7 @@ def _ranked(spec: GemmSpec, env: Environment, mirrors: bool) -> dict[str, Config
 
 class Hopper(BaseBackend):
     is_specialist = takes_ranges = True
+    formats: tuple[Format, ...] = ("groups", "block scales")
 
     def objections(self, spec: GemmSpec, env: Environment) -> Iterator[Finding]:
         if not env.has_gpu:
@@ -76,8 +86,8 @@ class Hopper(BaseBackend):
             yield error("bad-argument", "it needs compute capability 9.0, and CUDA 12")
         elif fault := undefined_product(spec):
             yield fault
-        elif not self.is_batch_invariant(spec, env) or spec.out_dtype == "int32":
-            message = "it takes float16, bfloat16, and int8 with floating-point results"
+        elif not _takes_types(spec):
+            message = "it takes 16 bits, int8 with floating-point results, and e4m3 in blocks"
             yield error("dtype-unsupported", message, "Use the gemm_ex backend.")
         elif spec.algo is not None:
             yield error("bad-argument", "it takes no algo", "Use the gemm_ex backend.")
@@ -88,27 +98,33 @@ class Hopper(BaseBackend):
 
     def _shape_objections(self, spec: GemmSpec) -> Iterator[Finding]:
         if not self._is_meant_for(spec):
-            message = "it is for misaligned shapes, silu, gelu, swiglu and scaled int8"
+            message = (
+                "it is for misaligned shapes, groups, silu, gelu, swiglu, and scaled int8 or fp8"
+            )
             yield warning("bad-argument", message)
-        if spec.dtype == "int8" and (spec.trans_a, spec.trans_b) != ("N", "T"):
-            yield error("bad-layout", "it needs both int8 inputs to lie along k")
+        if spec.dtype not in HALVES and (spec.trans_a, spec.trans_b) != ("N", "T"):
+            yield error("bad-layout", "it needs both 8-bit inputs to lie along k")
+        if spec.grouped and (spec.grouped == "k" or is_skewed(stored(spec)[0])):
+            yield error("bad-layout", "its groups must be rows that start on multiples of 16 bytes")
         if spec.dtype == "int8" and spec.k >= FIRST_WRAPPING_K and spec.compute != "int32":
             yield error("bad-argument", "its int32 sums could wrap at this k")
         if any(self.misaligned_matrices(spec).values()):
             yield error("misaligned", "it needs matrices that start on multiples of 16 bytes")
         # The second half of b must start on a line that a tensor map can start from.
         is_in_slabs = spec.trans_b == "N" or is_skewed(stored(spec)[1])
-        if is_gated(spec) and is_in_slabs and spec.n % (2 * SKEWS):
-            yield error("bad-argument", "it cannot fuse swiglu for this n in this layout")
+        if is_gated(spec) and (spec.scaling == "block" or (is_in_slabs and spec.n % (2 * SKEWS))):
+            yield error("bad-argument", "it cannot fuse swiglu for this n, layout or scaling")
         if _is_too_large(spec):
             yield error("int32-overflow", "its sizes must fit 30 bits, and k 24")
 
     def _is_meant_for(self, spec: GemmSpec) -> bool:
-        if spec.dtype == "int8":
-            return spec.scaling is not None
+        if spec.grouped or spec.dtype not in HALVES:
+            return bool(spec.grouped or spec.scaling)
         return spec.activation not in (None, *COMMON_ACTIVATIONS) or bool(misalignments(spec))
 
     def is_batch_invariant(self, spec: GemmSpec, env: Environment) -> bool:
+        if spec.grouped and spec.k % 8:  # It cannot take such rows when they are packed.
+            return False
         return _is_hopper(env) and spec.dtype in (*HALVES, "int8")
 
     def misaligned_matrices(self, spec: GemmSpec) -> dict[str, bool]:
@@ -147,7 +163,7 @@ class Hopper(BaseBackend):
 class Triangle(Hopper):
     """Computes the tiles on one side of the diagonal, and writes each to both sides."""
 
-    needs_symmetry = True
+    needs_symmetry, formats = True, ()
 
     def _shape_objections(self, spec: GemmSpec) -> Iterator[Finding]:
         if may_be_symmetric(spec) and spec.dtype in HALVES:

@@ -1,9 +1,9 @@
 """How long a tiling takes, by the model in data/costs.toml. It counts waves of tiles."""
 
 from collections.abc import Mapping
-from math import gcd
+from math import ceil, gcd
 
-from gemm_core.backends.cuda.launcher import pieces
+from gemm_core.backends.cuda.launcher import most_strips, pieces
 from gemm_core.backends.hopper.tensor_maps import LINE, SLAB, Operand
 from gemm_core.backends.hopper.tiling import Tiled
 from gemm_core.data import table
@@ -32,8 +32,11 @@ def _step(tiled: Tiled, busy: float, costs: Costs) -> float:
     shifted = sum(each.shared_bytes for each in (a, b) if each.is_skewed) / LINE
     in_shared = config.m / SLAB * (SLAB + config.n) + (a.loaded_bytes + b.loaded_bytes) / LINE
     from_l2 = _lines_from_l2(a, config.across, costs) + _lines_from_l2(b, config.down, costs)
+    multiplying = costs["multiply"] * config.m * (config.n if b.along_k else b.shared_bytes // LINE)
+    if tiled.spec.scaling == "block":
+        multiplying += costs["promotion"] + costs["promoted"] * config.sums
     return _longest(
-        costs["multiply"] * config.m * (config.n if b.along_k else b.shared_bytes // LINE),
+        multiplying,
         costs["shared_line"] * in_shared + costs["shifted_line"] * shifted,
         costs["l2_line"] * from_l2 * busy,
         costs["step"] + costs["shifting"] * shifted,
@@ -54,10 +57,21 @@ def _epilogue(tiled: Tiled, costs: Costs) -> float:
     return costs["tile"] + each * tiled.config.sums * tiled.width / tiled.config.n
 
 
+def _likely_tiles(tiled: Tiled) -> int:
+    """If the groups' sizes are spread widely, as experts' are: geometrically, round their mean."""
+    spec, height = tiled.spec, tiled.config.down * tiled.config.m
+    goes_on = int(spec.m) / (int(spec.m) + spec.batch)
+    strips = spec.batch * goes_on / (1 - goes_on**height)
+    return ceil(tiled.tiles * min(strips / most_strips(spec, height), 1))
+
+
 def estimate_seconds(tiled: Tiled, env: Environment) -> float:
     costs, tiles = table("costs")["hopper"], tiled.tiles
     multiprocessors = roofline(env.gpu, env.capability).multiprocessors
-    waves = pieces(tiles, multiprocessors)
+    waves: float = pieces(tiles, multiprocessors)
+    if tiled.spec.grouped:
+        tiles = _likely_tiles(tiled)
+        waves = max(tiles / multiprocessors + 0.5, 1)
     loop = tiled.steps * _step(tiled, tiles / waves / multiprocessors, costs)
     loop *= 1 + costs["cluster"] * (tiled.config.blocks > 1)
     epilogue = _epilogue(tiled, costs)

@@ -4,14 +4,14 @@ from math import gcd
 from pathlib import Path
 from typing import NamedTuple
 
-from gemm_core.backends.cuda.launcher import Launcher, pieces
+from gemm_core.backends.cuda.launcher import Launcher, most_strips, pieces
 from gemm_core.backends.cuda.nvrtc import Kernel
 from gemm_core.backends.hopper.tensor_maps import LINE, MAP_BYTES, Operand
 from gemm_core.runtime.executable import Executable, Scalar, Slot, range_top
-from gemm_core.runtime.steps import Multiply, row_major_slots
-from gemm_core.spec import GemmSpec, is_gated, stored
+from gemm_core.runtime.steps import Multiply, bias_stride, row_major_slots
+from gemm_core.spec import GemmSpec, format_of, is_gated, stored
 from gemm_core.spec.alignment import ALIGNMENT
-from gemm_core.spec.operands import VECTORS
+from gemm_core.spec.operands import SCALE_BLOCK, VECTORS
 
 SOURCE = Path(__file__).with_name("kernels") / "matmul.cu"
 _SHARED_BYTES, _SECTOR = 227 * 2**10, 32
@@ -87,13 +87,20 @@ class Tiled:
     def _can_interleave(self) -> bool:
         """The tile of a must be able to skip rows, and that of b to start on any."""
         has_rows = self.a.most_rows >= _FEWEST_INTERLEAVED and self.spacing > 1
-        return has_rows and not (self.mirrors or self.a.in_slabs or self.b.in_slabs)
+        return has_rows and not (
+            self.mirrors or format_of(self.spec) or self.a.in_slabs or self.b.in_slabs
+        )
 
     @property
     def is_possible(self) -> bool:
         if self.is_skewed and self.config.n > _WIDEST_IF_SKEWED:
             return False
         if self.config.interleaves and not self._can_interleave:
+            return False
+        # With block scales each sum is held twice, and a tile may have only one of b's.
+        if self.spec.scaling == "block" and (
+            2 * self.config.sums > _FEW_SUMS or SCALE_BLOCK % self.config.n
+        ):
             return False
         is_short_of_registers = self.is_skewed or self.spec.accumulate
         if self.mirrors and self.config.n < _NARROWEST_MIRRORED:
@@ -102,12 +109,14 @@ class Tiled:
 
     @property
     def tiles(self) -> int:
-        """Those that only fill a cluster count too."""
+        """Those that only fill a cluster count too. For groups, the most that there can be."""
         config = self.config
         height, width = config.down * config.m, config.across * self.width
         moved = (_SECTOR // self.out.itemsize - 1) * (self.spacing > 1)
         down = pieces(self.spec.m, height * self.spacing) * self.spacing
         across = pieces(self.out.width + moved, width)
+        if self.spec.grouped:
+            return config.blocks * most_strips(self.spec, height) * across
         if not self.mirrors:
             return config.blocks * self.spec.batch * down * across
         return config.blocks * sum(down - column * width // height for column in range(across))
@@ -118,7 +127,7 @@ class Tiled:
         flags = f"{self.writes_aligned:d}, {spec.accumulate:d}, {spec.bias:d}"
         names = f"{spec.scaling or 'unscaled'}, {spec.activation or 'none'}".upper()
         output = f"Output<{spec.out_dtype}, {flags}, {names}, {self.patch}, {self.spacing}>"
-        scheduler = "Triangle" if self.mirrors else "Rectangle"
+        scheduler = "Triangle" if self.mirrors else "Grouped" if spec.grouped else "Rectangle"
         instance = f"matmul<Ring<{tile}, {self.a}, {self.b}>, {scheduler}, {output}>"
         threads = (3 + self.is_skewed) * _WARPGROUP
         shared_bytes = self._shared_bytes(self.stages, self.patch)
@@ -131,9 +140,9 @@ class Tiled:
         maps += self.b.encodings(slots["b"], spec.batch, len(maps) * MAP_BYTES)
         advances = [int(spec.batch > 1 and each != 0) for each in (spec.stride_a, spec.stride_b)]
         fields = (
-            spec.batch, spec.k, spec.lda, spec.ldb, *advances,
+            slots.get("ends", 0), spec.batch, spec.m, spec.k, spec.lda, spec.ldb, *advances,
             self.a.loaded_bytes + self.b.loaded_bytes,
-            slots["out"], spec.stride_c, spec.ldc, spec.m, self.out.width,
+            slots["out"], spec.stride_c, spec.ldc, self.out.width, bias_stride(step),
             *(slots.get(name, 0) for name in VECTORS),
             Scalar(step.alpha, "float64"), Scalar(step.beta, "float64"),
         )  # fmt: skip

@@ -1,4 +1,4 @@
-"""The backends tiny, small, thin, decode and invariant: their shapes and configurations."""
+"""The backends that share product.cu: their shapes and configurations."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -33,6 +33,8 @@ _SHAPES = {
     "decode": "up to 16 rows (32 for an odd n) and a 16-bit weight, from compute capability 8.0",
     "thin": "other products with a side of at most 64",
     "invariant": "batch_invariant=True",
+    "grouped": "grouped_gemm",
+    "int4": "up to 128 rows and an Int4Matrix",
 }
 _CONFIGS = {
     "fma_8k": Config("Fma", threads=64, kilobytes=8, short=16, long=16, waves=8),
@@ -50,6 +52,10 @@ _CONFIGS = {
     "direct_16_warps": Config("Direct", 512, 64, short=32, long=8, stages=1, waves=0),
     "fma_in_order": Config("Fma", 256, 32, short=64, long=128, in_order=True),
     "mma_in_order": Config("Mma", 256, 64, short=128, long=128, stages=3, in_order=True),
+    **{
+        f"int4_{width}x{warps}": Config("Int4", 32 * warps, 0, short=32, long=width)
+        for width, warps in ((8, 16), (16, 8), (32, 2), (32, 4), (32, 8), (64, 8))
+    },
 }
 CONFIGS_OF = {
     "tiny": ("fma_8k", "fma_16k"),
@@ -57,6 +63,8 @@ CONFIGS_OF = {
     "decode": ("fma_8k", "direct_4_warps", "direct_8_warps", "direct_wide", "direct_16_warps"),
     "thin": ("fma_8k", "fma_16k", "fma_48k", "mma_32k", "mma_48k", "mma_wide", "direct_4_warps"),
     "invariant": ("fma_in_order", "mma_in_order"),
+    "grouped": ("fma_in_order", "mma_in_order"),
+    "int4": tuple(name for name, config in _CONFIGS.items() if config.core == "Int4"),
 }
 
 
@@ -74,6 +82,8 @@ def backend_for(spec: GemmSpec, env: Environment) -> str | None:
     """The one whose shapes include this one."""
     spec = in_layout(spec, "row")
     m, n, k = spec.m, spec.n, spec.k
+    if spec.grouped or spec.int4_group:
+        return "grouped" if spec.grouped else "int4" if m <= 128 else None
     if spec.batch > 1 and max(m, n) <= 16 and k <= 64:
         return "tiny"
     if spec.batch > 1 and max(m, n, k) <= 256 and _has_mma(spec, env):
@@ -91,9 +101,10 @@ def backend_for(spec: GemmSpec, env: Environment) -> str | None:
 def _tilings(name: str, spec: GemmSpec, env: Environment) -> dict[str, Tiling]:
     """Of the configurations that can run a row-major spec, the quickest first."""
     cores = {"Fma": True, "Mma": (has_mma := _has_mma(spec, env))}
-    if name == "invariant":  # The two cores round differently, so the shape must not choose.
+    # The two cores round differently, so the shape must not choose.
+    if name in ("invariant", "grouped"):
         cores["Fma"] = not has_mma
-    cores["Direct"] = has_mma and _reads_directly(spec)
+    cores["Direct"] = cores["Int4"] = has_mma and _reads_directly(spec)
     multiprocessors = roofline(env.gpu, env.capability).multiprocessors
     shared_bytes = _SHARED_BYTES if (env.capability or ()) >= (8, 0) else PLAIN_SHARED_BYTES
     configs = {label: _CONFIGS[label] for label in CONFIGS_OF[name] if cores[_CONFIGS[label].core]}
@@ -105,6 +116,7 @@ def _tilings(name: str, spec: GemmSpec, env: Environment) -> dict[str, Tiling]:
             tiled = Tiled(spec, tiling_for(spec, budget, multiprocessors))
             if (
                 tiled.shared_bytes <= shared_bytes
+                and (config.core != "Int4" or tiled.registers <= min(2**16 // config.threads, 255))
                 and tiled.blocks <= _MOST_BLOCKS
                 and tiled.workspace_bytes <= _LARGEST_WORKSPACE
             ):
@@ -166,3 +178,36 @@ class Invariant(TiledBackend):
 
     def is_batch_invariant(self, spec: GemmSpec, env: Environment) -> bool:
         return env.has_gpu and spec.dtype in _DTYPES
+
+
+class Grouped(TiledBackend):
+    """For the groups that the hopper backend does not take."""
+
+    formats, is_for_slow_shapes = ("groups",), False
+
+    def objections(self, spec: GemmSpec, env: Environment) -> Iterator[Finding]:
+        if has_product(spec) and (not spec.grouped or max(spec.m, spec.k) > 2**30):
+            yield error("bad-argument", "it takes only groups, of up to 2^30 rows in all")
+        else:
+            yield from super().objections(spec, env)
+
+    def is_batch_invariant(self, spec: GemmSpec, env: Environment) -> bool:
+        """Only where hopper is not, so that x's alignment never chooses between the two."""
+        hopper = registry.backend_named("hopper")
+        is_hoppers = spec.grouped == "m" and hopper.is_batch_invariant(spec, env)
+        return bool(spec.grouped) and not is_hoppers
+
+
+class Int4(TiledBackend):
+    formats, is_for_slow_shapes = ("4-bit weights",), False
+
+    def objections(self, spec: GemmSpec, env: Environment) -> Iterator[Finding]:
+        if not has_product(spec):
+            yield from super().objections(spec, env)
+        elif not spec.int4_group:
+            yield error("bad-argument", "it takes only an Int4Matrix")
+        elif not (_has_mma(spec, env) and _reads_directly(spec)):
+            message = "it needs compute capability 8.0, and a 16-bit a whose rows are whole vectors"
+            yield error("bad-argument", message, "Name no backend.")
+        else:
+            yield from super().objections(spec, env)

@@ -37,11 +37,17 @@ class Box(NamedTuple):
 
 
 def box_for(
-    matrix: Stored, batch: int, alignment: int, shape: tuple[int, int, int], role: str
+    matrix: Stored,
+    batch: int,
+    alignment: int,
+    shape: tuple[int, int, int],
+    role: str,
+    grouped: bool = False,
 ) -> Box:
     """For `shape` matrices, lines and elements of `matrix`, whose address has this alignment.
 
     `role` is "out", or the core that reads it. Tensor cores need lines on multiples of 16 bytes.
+    A `grouped` tile may start on any line.
     """
     (matrices, lines, width), size = shape, matrix.itemsize
     if not matrix.stride:
@@ -54,7 +60,7 @@ def box_for(
     runs: dict[RunKind, tuple[int, ...]] = {
         "LINE": (width, along_line, matrix.ld * (matrix.lines > 1), across_batch)
     }
-    if is_whole and (matrix.ld == matrix.width or matrix.lines == 1):
+    if is_whole and not grouped and (matrix.ld == matrix.width or matrix.lines == 1):
         runs["MATRIX"] = lines * width, lines * matrix.ld * (matrix.lines > lines), across_batch
         is_exact = (lines, width, lines * width) == (matrix.lines, matrix.width, matrix.stride)
         if is_exact and matrices > 1:

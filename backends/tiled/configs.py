@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from gemm_core.backends.cuda.launcher import pieces
 from gemm_core.backends.tiled.tiling import WARP, Core, Tiling
-from gemm_core.spec import GemmSpec
+from gemm_core.spec import GemmSpec, derive
 from gemm_core.spec.dtypes import DTYPES, DType, sum_dtype
+from gemm_core.spec.int4 import DEPTH
 from gemm_core.spec.regions import round_up
 
 # The bytes of sums that a thread may hold.
@@ -48,6 +49,17 @@ def _side(extent: int, most: int, unit: int) -> int:
 
 def tiling_for(spec: GemmSpec, config: Config, multiprocessors: int) -> Tiling:
     """For a row-major spec."""
+    if config.core == "Int4":
+        warps = config.threads // WARP
+        rows = min(max(1 << (spec.m - 1).bit_length(), 8), config.short)
+        return Tiling(
+            "Int4", 1, rows, config.long, warps * DEPTH, rows, config.long, warps, config.threads
+        )
+    # A tile suits one group, and no count of tokens makes a kernel of its own.
+    if spec.grouped == "m":
+        spec = derive(spec, grouped=None, batch=1, m=16 if spec.m <= 16 * spec.batch else 2**20)
+    elif spec.grouped:
+        spec = derive(spec, grouped=None, batch=1, k=2**20)
     size, sums = DTYPES[spec.dtype].size, DTYPES[sum_dtype(spec.out_dtype)]
     unit, depth_unit = (1, 1) if config.core == "Fma" else (8, 16)
     inputs = int(config.kilobytes * 1024) // size

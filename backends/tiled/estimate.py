@@ -39,9 +39,28 @@ def _instructions(tiled: Tiled, env: Environment, multiprocessors: int) -> float
     return float(tiled.steps * step + last)
 
 
+def _int4_seconds(tiled: Tiled, env: Environment) -> float:
+    costs, tiling = table("costs")["int4"], tiled.tiling
+    multiprocessors = roofline(env.gpu, env.capability).multiprocessors
+    memory = costs["memory"] * bytes_moved(tiled.spec) / memory_rate(env) * 1e6
+    # What one warp does in a step, in nanoseconds of a multiprocessor.
+    step = (
+        tiling.n * (costs["column"] + costs["product"] * pieces(tiling.m, 16))
+        + costs["row"] * tiling.m
+    )
+    warp_steps = pieces(tiled.spec.k, tiling.k // tiling.slices)
+    block = warp_steps * step + costs["sum"] * tiling.slices * tiling.m * tiling.n
+    issue = pieces(tiled.blocks, multiprocessors) * block / 1e3
+    alone = costs["wait"] + tiled.steps * (costs["read"] + costs["alone"] * step / 1e3)
+    latency = pieces(tiled.blocks, multiprocessors * tiled.resident) * alone
+    return float(costs["start"] + hypot(memory, issue, latency)) / 1e6
+
+
 def estimate_seconds(tiled: Tiled, env: Environment) -> float:
     """Memory, the issue of instructions or their latency may hold it back, and they overlap."""
     costs, tiling = table("costs")["tiled"], tiled.tiling
+    if tiling.core == "Int4":
+        return _int4_seconds(tiled, env)
     multiprocessors = roofline(env.gpu, env.capability).multiprocessors
     by_registers = (
         tiled.resident if tiled.resident * tiling.threads < 1024 else _THREADS // tiling.threads

@@ -3,20 +3,21 @@
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from gemm_core.backends.cuda.launcher import Launcher, pieces
+from gemm_core.backends.cuda.launcher import Launcher, most_strips, pieces
 from gemm_core.backends.cuda.nvrtc import THREADS, Kernel
 from gemm_core.backends.tiled.boxes import Box, box_for
 from gemm_core.runtime.executable import Executable, Scalar, Slot, Word
-from gemm_core.runtime.steps import Multiply, row_major_slots
+from gemm_core.runtime.steps import Multiply, bias_stride, row_major_slots
 from gemm_core.spec import GemmSpec, Stored, stored
 from gemm_core.spec.dtypes import DTYPES, DType, sum_dtype
+from gemm_core.spec.int4 import COLUMNS, Packing
 from gemm_core.spec.regions import round_up
 
 SOURCE = Path(__file__).with_name("kernels") / "product.cu"
 # What a multiprocessor of any GPU that we target has at least.
 _REGISTERS, _MOST_THREADS, _MOST_BLOCKS = 2**16, 1024, 16
 WARP = 32
-Core = Literal["Fma", "Mma", "Direct"]
+Core = Literal["Fma", "Mma", "Direct", "Int4"]
 
 
 class Tiling(NamedTuple):
@@ -39,6 +40,11 @@ class Tiling(NamedTuple):
     def parts(self) -> int:
         down, across = pieces(self.m, self.part_m), pieces(self.n, self.part_n)
         return self.matrices * self.slices * down * across
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether its inputs skip shared memory."""
+        return self.core in ("Direct", "Int4")
 
     @property
     def lanes(self) -> int:
@@ -68,7 +74,7 @@ class Tiling(NamedTuple):
             products = down * across * (2 if sums.kind == "complex" else 1)
             return depth * (products + 2 * (down + across)) * sums.size / 4
         down, across = pieces(down, 16), across // 8
-        if self.core == "Direct":
+        if self.is_direct:
             return depth / 16 * 6 * down * across
         return depth / 16 * (2 * down * across + 4 * down + 2 * across)
 
@@ -82,7 +88,10 @@ class Tiled:
         self.splits, self.steps = pieces(spec.k, self.span), self.span // tiling.k
         self.down, self.across = pieces(spec.m, tiling.m), pieces(spec.n, tiling.n)
         self.blocks = pieces(spec.batch, tiling.matrices) * self.splits * self.down * self.across
-        self._loops = spec.k > tiling.k
+        if spec.grouped == "m":
+            self.down = most_strips(spec, tiling.m)
+            self.blocks = self.down * self.across
+        self._loops = spec.k > tiling.k or spec.grouped == "k"
         self.stages = tiling.stages if self._loops else 1
 
         a, b, out = stored(spec)
@@ -100,27 +109,33 @@ class Tiled:
             self.results = box_for(alone, 1, 16, shape, "Fma")
         else:
             target, alignment = (sums, 16) if self.splits > 1 else (out, spec.alignment)
-            self.results = box_for(target, spec.batch, alignment, shape, "out")
+            self.results = box_for(target, spec.batch, alignment, shape, "out", bool(spec.grouped))
         inputs = sum(box.nbytes * (self.stages + box.is_skewed) for box in (self.a, self.b))
-        self.shared_bytes = max(inputs * (tiling.core != "Direct"), self.results.nbytes)
+        self.shared_bytes = max(inputs * (not tiling.is_direct), self.results.nbytes)
 
     def _input(self, matrix: Stored, rows: int) -> Box:
         spec, tiling = self.spec, self.tiling
         shape = (rows, tiling.k) if matrix.width_name == "k" else (tiling.k, rows)
-        return box_for(matrix, spec.batch, spec.alignment, (tiling.matrices, *shape), tiling.core)
+        box = tiling.matrices, *shape
+        return box_for(matrix, spec.batch, spec.alignment, box, tiling.core, bool(spec.grouped))
 
     @property
-    def resident(self) -> int:
-        """The blocks that a multiprocessor's registers are to have room for."""
+    def registers(self) -> int:
+        """About those that a thread needs."""
         tiling = self.tiling
         words = tiling.sums * DTYPES[self._sum_dtype].size // 4
         operands = {
             "Fma": words // tiling.rounds,
             "Mma": words // 4,
             "Direct": (tiling.m + tiling.n) * tiling.k // (2 * tiling.threads),
+            "Int4": 4 * tiling.m + tiling.n * (4 + 128 // (self.spec.int4_group or 128)) // 4,
         }
-        registers = words + operands[tiling.core] + 44
-        most = min(_REGISTERS // registers, _MOST_THREADS) // tiling.threads
+        return words + operands[tiling.core] + 44
+
+    @property
+    def resident(self) -> int:
+        """The blocks that a multiprocessor's registers are to have room for."""
+        most = min(_REGISTERS // self.registers, _MOST_THREADS) // self.tiling.threads
         return max(min(most, _MOST_BLOCKS, 2**18 // self.shared_bytes), 1)
 
     @staticmethod
@@ -137,9 +152,11 @@ class Tiled:
         numbers = *tiling[1:9], self.stages, int(self._loops), self.resident
         a = self._as_input(self.a, spec.trans_a == "N", spec.trans_a, self.across, spec.stride_a)
         b = self._as_input(self.b, spec.trans_b != "N", spec.trans_b, self.down, spec.stride_b)
-        core = f"{tiling.core}<Tile<{', '.join(map(str, numbers))}>, {a}, {b}>"
+        group = f", {spec.int4_group}" if spec.int4_group else ""
+        core = f"{tiling.core}<Tile<{', '.join(map(str, numbers))}>, {a}, {b}{group}>"
         output = self._output() if self.splits == 1 else f"Output<{self._sum_dtype}, 0, 0, NONE>"
-        instance = f"product<{core}, {self.results}, {output}>"
+        grouping = f"ALONG_{spec.grouped.upper()}" if spec.grouped else "UNGROUPED"
+        instance = f"product<{core}, {self.results}, {output}, {grouping}>"
         kernels = [Kernel(SOURCE, instance, False, tiling.threads, self.shared_bytes)]
         if self.splits > 1:
             kernels.append(Kernel(SOURCE, f"add_splits<{self._output()}, {self._team}>"))
@@ -157,15 +174,20 @@ class Tiled:
             return data, matrix.stride if spec.batch > 1 else 0, matrix.ld, matrix.span(spec.batch)
 
         def output(where: tuple[Word, ...], *scalars: int | str) -> tuple[Word | Scalar, ...]:
-            return *where, slots.get("bias", 0), *(Scalar(each, "complex128") for each in scalars)
+            bias = slots.get("bias", 0), bias_stride(step)
+            return *where, *bias, *(Scalar(each, "complex128") for each in scalars)
 
         a, b, out = (matrices(slots[each.name], each) for each in stored(spec))
+        if spec.int4_group:
+            row_of_tiles = 4 * Packing(spec.k, spec.n, spec.int4_group).tiles.strides[0]
+            b = slots["b"], 0, row_of_tiles // (COLUMNS * DTYPES[spec.dtype].size), 0
         final = output(out, step.alpha, step.beta)
         partial = output(matrices(Slot("workspace"), self._sums), 1, 0)
         product, *rest = self.kernels()
         sizes = spec.batch, spec.m, spec.n, spec.k
         grid = self.down, self.across, self.splits, self.span, self._split_stride
-        fields = *a, *b, *(partial if rest else final), *sizes, *grid
+        ends = slots.get("ends", 0), spec.batch, spec.k if spec.grouped == "k" else spec.m
+        fields = *a, *b, *(partial if rest else final), *sizes, *grid, *ends
         launches = [launcher.launch(product, self.blocks, fields)]
         for kernel in rest:
             sizes = spec.batch, spec.m, int(spec.m), spec.n

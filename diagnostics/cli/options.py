@@ -94,7 +94,7 @@ def _field(name: str) -> tuple[str, Any, None]:
     flag = f"-{name}" if len(name) == 1 else f"--{name.replace('_', '-')}"
     if field.annotation is bool:
         return name, Annotated[bool | None, option(flag, field.description)], None
-    metavar = "N" if field.annotation is int else "NAME"
+    metavar = "N" if field.annotation is int or name == "int4_group" else "NAME"
     return name, Annotated[str | None, option(flag, field.description, metavar)], None
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from gemm_core.errors import OperandError
 from gemm_core.runtime.devices import Gpu, Memory
 from gemm_core.spec.dtypes import DTYPES
+from gemm_core.spec.int4 import Packing
 from gemm_core.spec.regions import Region, packed_strides
 
 
@@ -51,6 +52,13 @@ class Adapter:
         """What the caller gets for an array from `empty`, its last two axes swapped if asked."""
         return result.swapaxes(-1, -2) if transposed else result
 
+    def view_of(self, words: Any) -> Any:
+        """An int32 NumPy array or DeviceArray as one of this kind, if that takes no copy.
+
+        None if no view that is worth keeping can be made just now.
+        """
+        return words
+
     def pin(self, array: Any) -> Callable[[], bool] | None:
         """Where holding the array is not enough: holds its memory, and tells if that has stayed."""
         return None
@@ -79,6 +87,8 @@ class Operand(NamedTuple):
     stream: int | None = None
     # Whether `address` is that of a copy, made as the array was read.
     copied: bool = False
+    # That of an Int4Matrix, whose region is only its words.
+    packing: Packing | None = None
 
 
 class Borrowed(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Any
 import cupy
 
 from gemm_core.arrays.adapter import READERS, Adapter, Borrowed, Operand, Reader, unsupported_dtype
+from gemm_core.arrays.device_array import DeviceArray, Exported
 from gemm_core.arrays.foreign import gpu_region
 from gemm_core.errors import OutOfMemoryError
 from gemm_core.runtime.devices import Gpu, Memory
@@ -24,6 +25,12 @@ class CupyAdapter(Adapter):
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: int | None) -> Any:
         return cupy.empty(shape, DTYPES[dtype].numpy)
+
+    def view_of(self, words: Any) -> Any:
+        if not isinstance(words, DeviceArray):
+            return words
+        with cupy.cuda.Device(words.device):
+            return cupy.asarray(Exported(words))
 
     def scratch(self, gpu: Gpu, nbytes: int, stream: int) -> Memory:
         # CuPy's pool would hand the block out again while a captured graph still uses it.

@@ -170,6 +170,15 @@ class DeviceArray:
         return capsule
 
 
+class Exported:
+    """A vector of int32 whose address has been taken. Its interface never waits for the GPU."""
+
+    def __init__(self, words: DeviceArray) -> None:
+        self._words = words
+        data = words.address, False
+        self.__cuda_array_interface__ = dict(version=2, shape=words.shape, typestr="<i4", data=data)
+
+
 class DeviceArrayAdapter(Adapter):
     waits = False
 

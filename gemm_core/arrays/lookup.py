@@ -11,6 +11,7 @@ from gemm_core.arrays.device_array import DEVICE_ARRAYS, DeviceArray
 from gemm_core.arrays.foreign import CUDA_INTERFACE, DLPACK
 from gemm_core.arrays.host import NUMPY
 from gemm_core.errors import OperandError
+from gemm_core.spec.dtypes import INT32_MAX
 
 # The module, its array classes, and our adapter.
 _FRAMEWORKS = (
@@ -18,17 +19,17 @@ _FRAMEWORKS = (
     ("cupy", ("cupy:ndarray",), "gemm_core.arrays.cupy_arrays:CUPY"),
     ("jax", ("jax:Array", "jax.core:Tracer"), "gemm_core.arrays.jax_arrays:JAX"),
 )
-_adapters: dict[type, Adapter] = {np.ndarray: NUMPY, DeviceArray: DEVICE_ARRAYS}
+ADAPTERS: dict[type, Adapter] = {np.ndarray: NUMPY, DeviceArray: DEVICE_ARRAYS}
 
 
 def adapter_for(array: Any, name: str) -> Adapter:
     kind = type(array)
-    if kind in _adapters:
-        return _adapters[kind]
+    if kind in ADAPTERS:
+        return ADAPTERS[kind]
     for module, classes, location in _FRAMEWORKS:
         if sys.modules.get(module) and isinstance(array, tuple(map(pkgutil.resolve_name, classes))):
             adapter: Adapter = pkgutil.resolve_name(location)
-            _adapters[kind] = adapter
+            ADAPTERS[kind] = adapter
             return adapter
     if isinstance(array, np.ndarray | np.generic | list | tuple | memoryview):
         return NUMPY
@@ -44,3 +45,19 @@ def adapter_for(array: Any, name: str) -> Adapter:
         "PyTorch, CuPy or JAX array, a list, or anything with __dlpack__ or "
         f"__cuda_array_interface__. {hint}"
     )
+
+
+def as_int32(indices: Any, name: str) -> Any:
+    """A framework's own cast of int64 needs no wait. The clamp keeps it from wrapping."""
+    if isinstance(indices, list | tuple):
+        try:
+            indices = np.asarray(indices, None if indices else "int32")
+        except (ValueError, TypeError, RuntimeError) as problem:
+            raise OperandError(f"{name} is a list that makes no array: {problem}") from None
+    dtype = str(getattr(indices, "dtype", "int32")).removeprefix("torch.")
+    if dtype == "int64":
+        clamped = indices.clip(-1, INT32_MAX)
+        return clamped.int() if hasattr(clamped, "int") else clamped.astype("int32")
+    if dtype != "int32":
+        raise OperandError(f"{name} is {dtype}: give int32 or int64")
+    return indices

@@ -8,6 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from gemm_core.arrays.adapter import READERS, Adapter, Borrowed, Operand, Reader, unsupported_dtype
+from gemm_core.arrays.device_array import DeviceArray, Exported
 from gemm_core.errors import OperandError, OutOfMemoryError
 from gemm_core.runtime.devices import Gpu, Memory
 from gemm_core.spec.dtypes import DTYPES
@@ -99,6 +100,15 @@ class TorchAdapter(Adapter):
         # As compiled code allocates: past the dispatcher, in a third of the time.
         allocate, kind = torch._C._dynamo.guards._empty_strided_cuda, TYPES[dtype]
         return lambda like, shape: allocate(shape, _strides_for(shape), kind)
+
+    def view_of(self, words: Any) -> Any:
+        if is_watched():  # The view would be a fake, or a wrapper with no memory.
+            return None
+        if not isinstance(words, DeviceArray):
+            return torch.from_numpy(words)
+        if not torch.cuda.is_available():
+            return words
+        return torch.as_tensor(Exported(words), device=torch.device("cuda", words.device))
 
     def pin(self, array: Any) -> Callable[[], bool]:
         # Assigning to .data cannot free the storage that we hold, but resize_ moves its memory.

@@ -7,19 +7,20 @@ from gemm_core import registry
 from gemm_core.caches import Cache
 from gemm_core.compiler import compile_schedule, compile_steps, first_to_compile
 from gemm_core.dispatch import ranges
+from gemm_core.dispatch.grouped import lower_any
 from gemm_core.dispatch.host.pipeline import Pipeline
-from gemm_core.dispatch.lowering import Lowering, lower
 from gemm_core.dispatch.plan_lowering import lower_for_plan
 from gemm_core.dispatch.planning import decision_for
+from gemm_core.dispatch.preamble import Lowering
 from gemm_core.dispatch.signature import PlanParams, Signature
-from gemm_core.errors import PrepareError
+from gemm_core.errors import IncompatibleError, PrepareError
 from gemm_core.planner.decision import Choice, Decision, decide
 from gemm_core.planner.report import enforce
 from gemm_core.runtime.devices import Device, Gpu
 from gemm_core.runtime.executable import Executable, PythonCall
 from gemm_core.runtime.interpreter import workspace_bytes
 from gemm_core.runtime.native import Bytecode, bytecode_for
-from gemm_core.spec import derive, has_product
+from gemm_core.spec import derive, format_of, has_product
 
 
 class Prepared(NamedTuple):
@@ -82,7 +83,7 @@ def _prepare(signature: Signature) -> Prepared:
     if isinstance(params, PlanParams):
         lowering, decision = lower_for_plan(signature, params), params.decision
     else:
-        lowering, decision = lower(signature, params), None
+        lowering, decision = lower_any(signature, params), None
     request = lowering.request(signature)
     if signature.direct:
         decision = enforce(decide(request, Choice(effort="direct")), quietly=True)
@@ -96,6 +97,8 @@ def _prepare(signature: Signature) -> Prepared:
         before = compile_steps(lowering.before, decision, device)
         if gpu is None or device is gpu or not has_product(lowering.spec):
             return lowering.around(before, compile_schedule(decision, device))
+        if needed := format_of(lowering.spec):
+            raise IncompatibleError(f"{needed} on the host run only on the CPU: move the arrays")
         pipeline = Pipeline(decision, gpu, repeats=bool(lowering.loops))
         if lowering.before:
             before = before._replace(launches=(PythonCall(pipeline.reserve), *before.launches))

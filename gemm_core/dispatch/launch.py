@@ -1,24 +1,25 @@
 """Runs a call: finds its executable, and sees to memory, streams and lifetimes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from gemm_core.arrays.adapter import Borrowed, Operand
-from gemm_core.arrays.lookup import adapter_for
+from gemm_core.arrays.adapter import Borrowed, Operand, Reader
+from gemm_core.arrays.lookup import adapter_for, as_int32
 from gemm_core.dispatch.arguments import (
     Arguments,
     Operands,
     Operation,
     check_overlap,
     fitted,
+    stream_handle,
     validate,
 )
 from gemm_core.dispatch.cache import Prepared, prepared_for
-from gemm_core.dispatch.hits import remember
+from gemm_core.dispatch.hits import remember, try_hit
 from gemm_core.dispatch.host.pipeline import PARTLY_WRITTEN
-from gemm_core.dispatch.planning import place
+from gemm_core.dispatch.planning import options_for, place
 from gemm_core.dispatch.signature import MatmulParams, Signature, signature_of
 from gemm_core.environment import HOST
 from gemm_core.errors import (
@@ -156,3 +157,19 @@ def placed(
 
 def run_gemm(arguments: Arguments, params: MatmulParams, options: Options) -> Any:
     return placed(validate(arguments, options, None, params.out_dtype), params, options, launch)
+
+
+def run_grouped(
+    readers: Mapping[type, Reader],
+    arrays: dict[str, Any],
+    params: MatmulParams,
+    backend: str | None,
+    stream: Any = None,
+) -> Any:
+    ends = as_int32(arrays["ends"], "ends")
+    given = arrays["a"], arrays["b"], arrays.get("out"), None, arrays["bias"], None, None, ends
+    keys = try_hit(readers, (params, backend), None, given, 1, None, stream_handle(stream))
+    if type(keys) is not tuple:
+        return keys
+    arguments = Arguments(arrays | {"ends": ends}, stream=stream, keys=keys)
+    return run_gemm(arguments, params, options_for(backend, None, True, False, (), False, None))

@@ -3,7 +3,7 @@
 from math import prod
 
 from gemm_core.dispatch.arguments import Operands
-from gemm_core.dispatch.lowering import Lowering, Preamble, require_dtype
+from gemm_core.dispatch.preamble import Lowering, Preamble, require_dtype
 from gemm_core.dispatch.signature import PlanParams, Signature
 from gemm_core.errors import OperandError
 from gemm_core.spec import GemmSpec

@@ -14,7 +14,7 @@ from gemm_core.planner.candidates import Request
 from gemm_core.planner.cost import gpu_is_faster, shipped_rates
 from gemm_core.planner.decision import Decision, decide
 from gemm_core.planner.options import Options, parse_options
-from gemm_core.spec import GemmSpec
+from gemm_core.spec import GemmSpec, format_of
 from gemm_core.spec.dtypes import DTYPES
 from gemm_core.tuning.cache import tuned_choice, tuned_host_rates
 from gemm_core.tuning.search import tune
@@ -32,7 +32,7 @@ def options_for(*given: Any) -> Options:
 
 def decision_for(request: Request) -> Decision:
     """The planner's decision, with what tuning knows, or finds out now if asked to."""
-    if request.needs_fixed_order:
+    if request.needs_fixed_order or format_of(request.spec):
         return decide(request)
     choice = tuned_choice(request)
     wanted = choice is None and request.options.tune and registry.is_live_gpu(request.env)
@@ -85,6 +85,8 @@ def place(call: Operation, params: MatmulParams, options: Options) -> tuple[Envi
     """Where `gemm` runs, and whether that was our own choice, with the CPU to fall back on."""
     if call.lead.device is not None:
         return registry.gpus().environment(call.lead.device), False
+    if params.grouped or call.operands["b"].packing:  # The host pipeline cannot cut these.
+        return machine_for(options) if options.device_kind or options.backend else HOST, False
     is_bound = options.device_kind or options.batch_invariant or params.algo is not None
     if is_bound or runs_on_host(options.backend) is not None:
         return machine_for(options), False

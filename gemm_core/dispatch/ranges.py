@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, cast
 
 from gemm_core import registry
 from gemm_core.compiler import MOST_STEPS, compile_steps, first_to_compile
-from gemm_core.dispatch.lowering import Lowering, lower
+from gemm_core.dispatch.grouped import lower_any
+from gemm_core.dispatch.preamble import Lowering
 from gemm_core.dispatch.signature import MatmulParams, Signature
 from gemm_core.errors import PrepareError
 from gemm_core.planner.decision import Decision, decide
@@ -72,7 +73,8 @@ def key_of(signature: Signature) -> tuple[RangeKey | None, int]:
         or signature.same_start
         or signature.options.tune
         or not (isinstance(params, MatmulParams) and params.trans_a is False)
-        or len(regions["b"].shape) != 2
+        or params.grouped == "k"
+        or not (len(regions["b"].shape) == 2 or params.grouped or signature.packing)
         or (m := prod(leading)) < 2
     ):
         return None, 0
@@ -137,7 +139,7 @@ def compile_range(
 
 def _plan(signature: Signature) -> tuple[Lowering, Decision, tuple[Step, ...]]:
     """A schedule that is refused, or very long, gives no steps."""
-    lowering = lower(signature, cast(MatmulParams, signature.params))
+    lowering = lower_any(signature, cast(MatmulParams, signature.params))
     decision = decide(lowering.request(signature))
     steps = tuple(islice(decision.schedule.steps(), MOST_STEPS)) if decision.schedule else ()
     return lowering, decision, steps if len(steps) < MOST_STEPS else ()

@@ -8,6 +8,7 @@ from gemm_core.environment import Environment
 from gemm_core.errors import OperandError
 from gemm_core.planner.decision import Decision
 from gemm_core.planner.options import Options
+from gemm_core.spec.int4 import Packing
 from gemm_core.spec.operands import OPERANDS, stored_regions
 from gemm_core.spec.regions import SCRATCH, Region, Regions, byte_range
 
@@ -21,6 +22,7 @@ class MatmulParams(NamedTuple):
     compute: Any = None
     activation: Any = None
     algo: Any = None
+    grouped: str | None = None
 
 
 class PlanParams:
@@ -51,6 +53,8 @@ class Signature(NamedTuple):
     env: Environment
     # Whether a and b start at one address on a GPU and alpha is real, as in a symmetric product.
     same_start: bool = False
+    # Set if b is an Int4Matrix.
+    packing: Packing | None = None
     # Set once the scratch for a faster plan could not be had.
     direct: bool = False
 
@@ -77,4 +81,7 @@ def signature_of(
     a, b = call.operands["a"].address, call.operands["b"].address
     same_start = a == b and not (on_host or call.alpha.imag) and isinstance(params, MatmulParams)
     zeros = call.alpha == 0, call.beta == 0
-    return Signature(operands, call.scaled, *zeros, on_host, params, options, env, same_start)
+    packing = call.operands["b"].packing
+    return Signature(
+        operands, call.scaled, *zeros, on_host, params, options, env, same_start, packing
+    )

@@ -51,7 +51,9 @@ def strided_axis(axes: list[Axis]) -> Axis | None:
     return max(axes, key=lambda axis: axis.extent, default=None)
 
 
-def split_batch(a: Region, b: Region, out: Region, folds: bool) -> tuple[Batch, list[Region]]:
+def split_batch(
+    a: Region, b: Region, out: Region, folds: bool, may_copy: bool
+) -> tuple[Batch, list[Region]]:
     """`folds` allows a batch that shares b to become more rows of one product.
 
     It also gives the operands that must be packed copies for that batch.
@@ -59,7 +61,7 @@ def split_batch(a: Region, b: Region, out: Region, folds: bool) -> tuple[Batch, 
     if len(out.shape) == 2:
         return ([a, b, out], []), []
     best = _in_place(a, b, out, folds)
-    if len(best[1]) < 2 or not a.shape[-1]:
+    if len(best[1]) < 2 or not (a.shape[-1] and may_copy):
         return best, []
 
     # Copying a, b or both into one batch may be cheaper than looping over them.

@@ -12,14 +12,14 @@ from gemm_core.findings import Finding, error
 from gemm_core.planner.cost import Change, margin, schedule_seconds
 from gemm_core.planner.options import Options
 from gemm_core.planner.panels import Direct, Panels
-from gemm_core.planner.passes import EPILOGUE_PASSES, PASSES, unfuse
+from gemm_core.planner.passes import EPILOGUE_PASSES, PASSES, unfuse, unpack
 from gemm_core.planner.peel import Peeled
 from gemm_core.planner.recipe import Effort, PassContext, Recipe, Schedule, plain_recipe
 from gemm_core.planner.rules import run_rules, undefined_product
 from gemm_core.planner.split import split
 from gemm_core.planner.symmetry import Symmetry
 from gemm_core.runtime.steps import Multiply
-from gemm_core.spec import GemmSpec, has_product
+from gemm_core.spec import GemmSpec, derive, format_of, has_product
 from gemm_core.spec.alignment import misalignments
 from gemm_core.spec.regions import Region
 
@@ -58,16 +58,20 @@ class Request(NamedTuple):
         return self.options.batch_invariant and has_product(spec) and spec.out_dtype != "int32"
 
     def specialists(self) -> Iterator[BaseBackend]:
-        """Those that take its spec as it is."""
+        """Those that take its spec as it is. An epilogue step costs far less than unpacking b."""
+        spec = derive(self.spec, activation=None, ldc=None) if self.spec.int4_group else self.spec
         for backend in registry.backends():
-            if backend.is_specialist and not any(self.objections(backend, self.spec)):
+            if backend.is_specialist and not any(self.objections(backend, spec)):
                 yield backend
 
     def objections(self, backend: BaseBackend, spec: GemmSpec) -> Iterator[Finding]:
         """To `spec`, which is its own or that of a part of it."""
+        if (needed := format_of(spec)) and needed not in backend.formats:
+            yield error("dtype-unsupported", f"it takes no {needed}", "Name no backend.")
+            return
         if self.needs_fixed_order and not backend.is_batch_invariant(spec, self.env):
             place = "this GPU" if self.env.has_gpu else "the CPU"
-            message = f"it cannot promise batch invariance for {spec.dtype} on {place}"
+            message = f"it cannot promise batch invariance for {self.spec.dtype} on {place}"
             yield error("bad-argument", message, _INVARIANCE_FIX)
             return
         objects = False
@@ -188,11 +192,11 @@ class Family:
         cures: dict[str, str] = {}
         if views:
             schedule, context = self._adopt(recipe, "copy", context, cures)
-        for rewrite in PASSES if env.has_gpu else (unfuse,):
+        for rewrite in PASSES if env.has_gpu else (unpack, unfuse):
             is_remedy = rewrite not in EPILOGUE_PASSES
             amended = rewrite(context) if options.remedies or not is_remedy else None
             if amended is not None and amended != context.recipe:
-                name = rewrite.__name__ if is_remedy else "epilogue"
+                name = rewrite.__name__ if is_remedy or rewrite is unpack else "epilogue"
                 schedule, context = self._adopt(amended, name, context, cures)
                 # Where a split would not pay, that pass only asks for plain float32.
                 if is_remedy and (rewrite is not split or amended.split):

@@ -4,6 +4,7 @@ from gemm_core import registry
 from gemm_core.findings import Finding
 from gemm_core.planner.candidates import Candidate, Family, Request, cheapest
 from gemm_core.planner.cost import least_gain, margin, shortest_for
+from gemm_core.planner.grouped import grouped_candidate
 from gemm_core.planner.recipe import Effort
 from gemm_core.planner.rules import all_rules
 from gemm_core.planner.symmetry import Mirrored
@@ -17,6 +18,8 @@ def best_candidate(
 ) -> Candidate:
     """`tuned` names a backend to take if it can run. `findings` are those of all the rules."""
     spec, options = request.spec, request.options
+    if spec.grouped:
+        return grouped_candidate(request)
     if request.needs_fixed_order:
         return _batch_invariant(request, effort)
     is_open = (tuned, effort) == (None, "auto") and _has_rivals(request, findings)
@@ -104,7 +107,8 @@ def _against_specialists(
 ) -> Candidate:
     """They must beat the best way to call the library, which therefore decides what is refused."""
     request = default.family.request
-    able = [each for each in specialists if not any(request.objections(each.lead, request.spec))]
+    takers = set(request.specialists())
+    able = [each for each in specialists if each.lead in takers]
     if tuned_ones := [each for each in able if each.lead.name == tuned]:
         rival = tuned_ones[0].best(effort)
         return rival if rival.is_viable else default

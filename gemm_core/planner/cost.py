@@ -13,6 +13,7 @@ from gemm_core.runtime.steps import Multiply, regions_in
 from gemm_core.spec import GemmSpec, has_product, stored
 from gemm_core.spec.alignment import tensor_core_inputs
 from gemm_core.spec.dtypes import DOUBLES, DTYPES, FP8
+from gemm_core.spec.int4 import Packing
 
 Change = Literal["remedy", "split", "backend", "specialist"]
 # A longer schedule is taken to go on as it starts.
@@ -39,6 +40,10 @@ def bytes_moved(spec: GemmSpec) -> int:
         (spec.batch if each.stride else 1) * each.lines * each.width * each.itemsize
         for each in stored(spec)
     )
+    if spec.int4_group:
+        b = 4 * Packing(spec.k, spec.n, spec.int4_group).words
+    elif spec.grouped == "m" and spec.m < spec.batch:  # Most groups are empty.
+        b = b * int(spec.m) // spec.batch
     return (a + b) * has_product(spec) + out * (1 + spec.accumulate)
 
 
@@ -53,7 +58,8 @@ def limit_seconds(spec: GemmSpec, env: Environment) -> float:
     limit, name = table("costs")["limit"], rate_name(spec)
     rate = roofline(env.gpu, env.capability).rates[name] * limit["arithmetic"][name]
     terms = spec.k * (3 if spec.compute == "fp32_split" else 1)
-    arithmetic = _teraflops(spec.batch * spec.m * spec.n * terms, spec.dtype) / rate
+    products = 1 if spec.grouped else spec.batch
+    arithmetic = _teraflops(products * spec.m * spec.n * terms, spec.dtype) / rate
     return float(limit["start"] / 1e6 + max(bytes_moved(spec) / memory_rate(env), arithmetic))
 
 

@@ -6,11 +6,12 @@ from math import gcd
 from gemm_core.planner.blocks import Block, Grid
 from gemm_core.planner.recipe import Recipe
 from gemm_core.planner.split import SplitScratch
+from gemm_core.planner.unpacking import block_scales, unpacking
 from gemm_core.runtime.steps import Copy, CopyPair, Epilogue, Multiply, Step
-from gemm_core.spec import GemmSpec, derive, has_epilogue, has_product, is_gated
+from gemm_core.spec import GemmSpec, derive, format_of, has_epilogue, has_product, is_gated
 from gemm_core.spec.alignment import ALIGNMENT
 from gemm_core.spec.dtypes import DTYPES, sum_dtype
-from gemm_core.spec.operands import regions_of, vectors_of
+from gemm_core.spec.operands import SCALE_BLOCK, SCALES, regions_of, vectors_of
 from gemm_core.spec.regions import Arena, Region, round_up
 
 _SMALLEST_BLOCK = 16
@@ -76,7 +77,10 @@ class _Layout:
 def _fit(recipe: Recipe, whole: Block) -> _Layout:
     """The layout of the largest blocks that fit, or of the smallest if none does."""
     block = Block(*map(min, whole, recipe.largest)) if recipe.largest else whole
-    block = block._replace(**{axis: getattr(whole, axis) for axis in recipe.uncut})
+    # A backend finds scales and tiles by the whole n and k. Unpacking must start on one of them.
+    uncut = recipe.uncut + "nk" * bool(format_of(recipe.spec) and not recipe.unpack)
+    smallest = SCALE_BLOCK if recipe.unpack else _SMALLEST_BLOCK
+    block = block._replace(**{axis: getattr(whole, axis) for axis in uncut})
     while (layout := _Layout(recipe, block)).arena.size > recipe.scratch_limit:
         if block.batch > 1:
             block = block._replace(batch=-(-block.batch // 2))
@@ -86,15 +90,15 @@ def _fit(recipe: Recipe, whole: Block) -> _Layout:
             "n": layout.b or layout.out,
             "k": layout.a or layout.b,
         }
-        axes = [axis for axis in copied if copied[axis] and getattr(block, axis) > _SMALLEST_BLOCK]
-        if not (axes := [axis for axis in axes if axis not in recipe.uncut]):
+        axes = [axis for axis in copied if copied[axis] and getattr(block, axis) > smallest]
+        if not (axes := [axis for axis in axes if axis not in uncut]):
             break
         axis = max(axes, key=lambda axis: getattr(block, axis))
         extent, size = getattr(whole, axis), getattr(block, axis)
         pieces = -(-extent // size)
         # Equal pieces: twice as many while far over the limit, and then a few more at a time.
         pieces += pieces if layout.arena.size > 2 * recipe.scratch_limit else 1 + pieces // 8
-        granule = 256 if size > 2048 else _SMALLEST_BLOCK
+        granule = 256 if size > 2048 else smallest
         smaller = min(round_up(-(-extent // pieces), granule), (size - 1) // granule * granule)
         block = block._replace(**{axis: smaller})
     return layout
@@ -104,17 +108,16 @@ def _shaped(panel: Region, batch: int, rows: int, cols: int) -> Region:
     return panel._replace(shape=(batch if panel.strides[0] else 1, rows, cols))
 
 
-def _refill(held: dict[int, Copy], *pairs: tuple[Region, Region | None]) -> Iterator[Step]:
-    """Copy each source to its panel, unless the panel holds it from the block before."""
-    copies = []
-    for index, (source, panel) in enumerate(pairs):
-        if panel:
-            copy = Copy(source._replace(shape=(panel.shape[0], *source.shape[1:])), panel)
-            if held.get(index) != copy:
-                held[index] = copy
-                copies.append(copy)
-    if copies:
-        yield copies[0] if len(copies) == 1 else CopyPair(*copies)
+def _copy(source: Region, panel: Region | None) -> Copy | None:
+    return panel and Copy(source._replace(shape=(panel.shape[0], *source.shape[1:])), panel)
+
+
+def _refill(held: dict[int, Step], *fills: Step | None) -> list[Step]:
+    """Fill each panel, unless it holds the same from the block before."""
+    changed = {index: fill for index, fill in enumerate(fills) if fill and held.get(index) != fill}
+    held |= changed
+    copies = [fill for fill in changed.values() if isinstance(fill, Copy)]
+    return [CopyPair(*copies)] if len(copies) == 2 else list(changed.values())
 
 
 class Panels:
@@ -163,6 +166,8 @@ class Panels:
         )
         trans_a, trans_b = recipe.copy_a or spec.trans_a, recipe.copy_b or spec.trans_b
         fused = not layout.epilogue
+        # No epilogue can apply block scales, so the multiply has them unless they are unpacked.
+        has_scales = not recipe.unpack if spec.scaling == "block" else fused
         return derive(
             spec,
             m=m,
@@ -185,16 +190,17 @@ class Panels:
             accumulate=layout.block.k < spec.k or (fused and spec.accumulate),
             bias=fused and spec.bias,
             activation=spec.activation if fused and not recipe.own_relu else None,
-            scaling=spec.scaling if fused else None,
+            scaling=spec.scaling if has_scales else None,
+            int4_group=None if recipe.unpack else spec.int4_group,
         )
 
     def steps(self) -> Iterator[Step]:
-        held: dict[int, Copy] = {}
+        held: dict[int, Step] = {}
         whole, block = self._grid.whole, self._layout.block
         for start, size in Grid(whole, Block(block.batch, block.m, block.n, whole.k)):
             yield from self._block_steps(start, size, held)
 
-    def _block_steps(self, start: Block, size: Block, held: dict[int, Copy]) -> Iterator[Step]:
+    def _block_steps(self, start: Block, size: Block, held: dict[int, Step]) -> Iterator[Step]:
         recipe, layout = self._recipe, self._layout
         a = recipe.operands["a"].block((start.batch, start.m, 0), (size.batch, size.m, size.k))
         b = recipe.operands["b"].block((start.batch, 0, start.n), (size.batch, size.k, size.n))
@@ -204,6 +210,7 @@ class Panels:
         vectors = {
             name: vector.block(start[:3], size[:3])
             for name, vector in vectors_of(recipe.operands).items()
+            if name not in SCALES or recipe.spec.scaling != "block"
         }
         # An epilogue of ours applies the caller's alpha, beta and vectors; else the multiplies do.
         alpha, beta = (1, 0) if layout.epilogue else ("alpha", "beta")
@@ -221,8 +228,13 @@ class Panels:
             if layout.split and a_panel and b_panel:
                 yield from layout.split.halve(a_piece, b_piece, offset, a_panel, b_panel)
             else:
-                yield from _refill(held, (a_piece, a_panel), (b_piece, b_panel))
+                copies = _copy(a_piece, a_panel), _copy(b_piece, b_panel)
+                corner = start._replace(k=offset)
+                fills = unpacking(recipe, corner, piece, *copies) if recipe.unpack else copies
+                yield from _refill(held, *fills)
             operands = {"a": a_panel or a_piece, "b": b_panel or b_piece, "out": sums, **fused}
+            if spec.scaling == "block":
+                operands |= block_scales(recipe, start, piece)
             yield Multiply(spec, operands, alpha, 1 if offset else beta)
 
         if layout.epilogue:

@@ -4,7 +4,7 @@ from gemm_core.machine.gpus import has_tensor_cores
 from gemm_core.planner.peel import can_peel
 from gemm_core.planner.recipe import PassContext, Recipe
 from gemm_core.planner.split import split
-from gemm_core.spec import derive, has_epilogue, stored
+from gemm_core.spec import derive, format_of, has_epilogue, stored
 from gemm_core.spec.alignment import Misalignment, misalignments
 from gemm_core.spec.dtypes import FIRST_WRAPPING_K, FP8, INT32_MAX, PRODUCTS
 
@@ -22,6 +22,27 @@ def dequantize(context: PassContext) -> Recipe | None:
     if spec.compute == "int32" or spec.k < FIRST_WRAPPING_K:
         return recipe._replace(own_epilogue=True, sum_dtype="int32", compute="int32")
     return recipe._replace(own_epilogue=True, sum_dtype="float32")
+
+
+def unpack(context: PassContext) -> Recipe | None:
+    """Give 4-bit weights or block scales to a backend as plain values, if none takes them."""
+    recipe = context.recipe
+    spec = recipe.spec
+    needed, lead = format_of(spec), context.lead
+    # A specialist that knows the format has no use for the plain values.
+    if not needed or (lead.is_specialist and needed in lead.formats):
+        return None
+    bare = derive(spec, bias=False, activation=None, ldc=None)
+    if any(codes <= {"bad-layout", "misaligned"} for codes in context.obstacles(bare)):
+        return None
+    if spec.int4_group:
+        return recipe._replace(unpack=True, copy_b="T")
+    # TF32 rounds a scaled value by less than fp8's own tensor cores round their sums.
+    has_tf32 = has_tensor_cores("tf32", context.env.gpu, context.env.capability or ())
+    return recipe._replace(
+        unpack=True, copy_a="N", copy_b="T", dtype="float32", sum_dtype="float32",
+        compute="tf32" if has_tf32 else "fp32",
+    )  # fmt: skip
 
 
 def unfuse(context: PassContext) -> Recipe | None:
@@ -168,6 +189,6 @@ def tile(context: PassContext) -> Recipe | None:
 
 
 # In order: types, layout, sizes. Blocks have sizes of their own, so layout is looked at again last.
-PASSES = (dequantize, split, widen, relayout, realign, tile, unfuse, relayout, realign)
+PASSES = (unpack, dequantize, split, widen, relayout, realign, tile, unfuse, relayout, realign)
 # These finish what the caller asked for, and repair nothing, so remedies=False leaves them on.
-EPILOGUE_PASSES = (dequantize, unfuse)
+EPILOGUE_PASSES = (unpack, dequantize, unfuse)

@@ -10,7 +10,7 @@ from math import gcd
 
 from gemm_core.planner.recipe import Recipe
 from gemm_core.runtime.steps import Multiply, Step
-from gemm_core.spec import GemmSpec, derive, has_epilogue
+from gemm_core.spec import GemmSpec, derive, format_of, has_epilogue
 from gemm_core.spec.alignment import ALIGNMENT
 from gemm_core.spec.dtypes import DTYPES
 
@@ -23,7 +23,7 @@ def can_peel(recipe: Recipe) -> bool:
     return (
         plain
         # The edges overlap the middle, so beta would apply twice.
-        and not (spec.accumulate or has_epilogue(spec) or recipe.compute)
+        and not (spec.accumulate or has_epilogue(spec) or recipe.compute or format_of(spec))
         and (spec.batch, spec.trans_a, spec.trans_b) == (1, "N", "T")
         and spec.alignment >= ALIGNMENT
         and min(spec.m, spec.n) >= _NARROWEST

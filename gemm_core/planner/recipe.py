@@ -62,6 +62,8 @@ class Recipe(NamedTuple):
     own_epilogue: bool = False
     # ReLU alone is ours. It commutes with rounding, so it can work on out in place.
     own_relu: bool = False
+    # The copies of quantised operands have their plain values.
+    unpack: bool = False
     split: bool = False
     peel: bool = False
 

@@ -75,6 +75,11 @@ def _unsupported(message: str, fix: str) -> Finding:
     return error("dtype-unsupported", message, fix)
 
 
+def _has_defined_types(spec: GemmSpec, env: Environment) -> Iterator[Finding]:
+    if fault := undefined_product(spec):
+        yield fault
+
+
 def all_rules() -> tuple[Rule, ...]:
     owned = {rule: None for backend in registry.backends() for rule in backend.rules}
     return (*owned, *registry.rules())
@@ -84,6 +89,8 @@ def run_rules(
     spec: GemmSpec, env: Environment, rules: Iterable[Rule] | None = None
 ) -> tuple[list[Finding], list[Unchecked]]:
     findings, unchecked = [], []
+    if spec.grouped or spec.int4_group:  # There is no such cuBLAS call to tell of.
+        rules = (_has_defined_types, *registry.rules())
     for rule in all_rules() if rules is None else rules:
         for result in rule(spec, env) or ():
             if isinstance(result, Finding):

@@ -23,6 +23,8 @@ def split(context: PassContext) -> Recipe | None:
     if (recipe.compute or spec.compute) != "fp32_split":
         return None
     pointless = env.capability and not has_tensor_cores("float16", env.gpu, env.capability)
+    # Its steps read b as it lies, and an Int4Matrix has no floats there.
+    pointless = pointless or recipe.unpack
     # The two vectors of shifts run the whole length of k, and must leave room for the panels.
     if context.effort != "pad" or pointless or 8 * spec.k > recipe.scratch_limit // 2:
         return recipe._replace(compute="fp32")

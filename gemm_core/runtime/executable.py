@@ -68,7 +68,8 @@ def range_top(m: int) -> int:
 
 def at_range_top(spec: GemmSpec) -> GemmSpec:
     """With the largest m of its range, if it is of a form that can have one."""
-    may_vary = (spec.layout, spec.batch, spec.trans_a) == ("row", 1, "N") and spec.m > 1
+    is_one_matrix = spec.batch == 1 or spec.grouped == "m"
+    may_vary = is_one_matrix and (spec.layout, spec.trans_a) == ("row", "N") and spec.m > 1
     return derive(spec, m=range_top(int(spec.m))) if may_vary else spec
 
 

@@ -110,7 +110,39 @@ class Split(NamedTuple):
     low: Region
 
 
-KernelStep = Copy | CopyPair | Fill | Epilogue | Mirror | MaxExponent | Balance | Split
+class UnpackInt4(NamedTuple):
+    """dst[j, i] = the value in column j and row i of some of an Int4Matrix's tiles.
+
+    With an `order`, it goes to dst[j, order[i]].
+    """
+
+    tiles: Region
+    group: int
+    dst: Region
+    order: Region | None = None
+
+
+class ScaleBlocks(NamedTuple):
+    """dst[0, i, j] = src[0, i, j] * scales[0, i // height, j // 128]. Padding becomes zero."""
+
+    src: Region
+    scales: Region
+    height: int
+    dst: Region
+
+
+class Permute(NamedTuple):
+    """dst[0, i, j] = src[0, i, order[j]]."""
+
+    src: Region
+    order: Region
+    dst: Region
+
+
+KernelStep = (
+    Copy | CopyPair | Fill | Epilogue | Mirror | MaxExponent | Balance | Split
+    | UnpackInt4 | ScaleBlocks | Permute
+)  # fmt: skip
 Step = Multiply | KernelStep
 
 
@@ -121,6 +153,11 @@ def row_major_slots(step: Multiply) -> dict[str, Slot]:
         OPERANDS[name].mirror if is_mirrored else name: slot_of(region)
         for name, region in step.operands.items()
     }
+
+
+def bias_stride(step: Multiply) -> int:
+    """The elements from one group's bias to the next."""
+    return step.operands["bias"].strides[0] if step.spec.grouped and step.spec.bias else 0
 
 
 def regions_in(part: object) -> Iterator[Region]:

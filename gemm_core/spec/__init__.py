@@ -3,10 +3,26 @@
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
 from gemm_core.spec.activations import Activation
-from gemm_core.spec.dtypes import DTYPES, default_compute, default_out_dtype, dtype_name
+from gemm_core.spec.dtypes import (
+    DTYPES,
+    FP8,
+    GROUPED_TYPES,
+    REALS,
+    default_compute,
+    default_out_dtype,
+    dtype_name,
+)
 
 # cublasGemmAlgo_t, from cublas_api.h.
 ALGOS = {
@@ -36,6 +52,10 @@ _OTHER_COMPUTES = {
 _DERIVED = (
     "b_dtype", "out_dtype", "compute", "lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c",
 )  # fmt: skip
+# Specs that earlier releases stored lack these.
+_LATER_FIELDS = ("grouped", "int4_group")
+# The matrices that all groups share, by their strides.
+_SHARED_BY_GROUPS = {None: (), "m": ("stride_a", "stride_c"), "k": ("stride_a", "stride_b")}
 # A matrix's name, and the fields of its type, transpose, rows, columns, ld and stride.
 _Names = tuple[str, str, str | None, str, str, str, str]
 _A: _Names = ("a", "dtype", "trans_a", "m", "k", "lda", "stride_a")
@@ -66,6 +86,11 @@ def _not_bool(value: object) -> object:
     if value is True or value is False:
         raise ValueError("a size must be a whole number, not a bool")
     return value
+
+
+def _digits(value: object) -> object:
+    """A command line and a CSV file give text."""
+    return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
 
 
 def _word(value: object) -> object:
@@ -159,12 +184,34 @@ class GemmSpec(BaseModel):
         description="relu, gelu, gelu_tanh, silu or swiglu, applied last. swiglu halves n for "
         "row and m for col: out is silu(first half) * second half.",
     )
-    scaling: Annotated[Literal["tensor", "vector"] | None, BeforeValidator(_word)] = Field(
-        default=None, description="tensor (one scale each) or vector (a's rows, b's columns)."
+    scaling: Annotated[Literal["tensor", "vector", "block"] | None, BeforeValidator(_word)] = Field(
+        default=None,
+        description="tensor (one scale each), vector (a's rows, b's columns), or for fp8 "
+        "block (1 x 128 of a, 128 x 128 of b).",
     )
     algo: Annotated[int | None, BeforeValidator(_parse_algo)] = Field(
         default=None, description="A cublasGemmAlgo_t number or name, for the gemm_ex backends."
     )
+    grouped: Annotated[Literal["m", "k"] | None, BeforeValidator(_word)] = Field(
+        default=None,
+        description="The axis of which each of the batch's products has only its group's "
+        "part: m for `grouped_gemm`, and k for the gradient of its weights.",
+    )
+    int4_group: Annotated[Literal[32, 64, 128] | None, BeforeValidator(_digits)] = Field(
+        default=None,
+        description="If b is an `Int4Matrix`, the rows for which it stores one scale: 32, 64 or "
+        "128. It settles trans_b and ldb.",
+    )
+
+    @model_serializer(mode="wrap")
+    def _without_unused_fields(self, handler: Any):  # type: ignore[no-untyped-def]
+        # So that earlier releases can read it. A return type would take the schema's place.
+        fields = handler(self).items()
+        return {name: value for name, value in fields if value or name not in _LATER_FIELDS}
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        fields = state["__dict__"] | {name: state["__dict__"].get(name) for name in _LATER_FIELDS}
+        super().__setstate__(state | {"__dict__": fields})
 
     @model_validator(mode="before")
     @classmethod
@@ -179,11 +226,28 @@ class GemmSpec(BaseModel):
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
+        if self.int4_group:  # An Int4Matrix always lies along k.
+            self.__dict__.update(trans_b="T", ldb=None)
         _fill_defaults(self.__dict__)  # The model is frozen, but nobody has seen it yet.
         self._check_storage()
         if is_gated(self):
             self._check_gating()
+        if format_of(self):
+            self._check_format()
         return self
+
+    def _check_format(self) -> None:
+        if self.layout != "row" or (self.batch != 1 and not self.grouped):
+            raise ValueError(f"{format_of(self)} need the row layout, and no other batch")
+        if sum(map(bool, (self.grouped, self.int4_group, self.scaling))) > 1:
+            raise ValueError("only one of grouped, int4_group and scaling can be set")
+        if self.dtype not in (FP8 if self.scaling else REALS if self.int4_group else GROUPED_TYPES):
+            raise ValueError(f"{format_of(self)} are not for {self.dtype}")
+        if self.grouped == "m" and (self.accumulate or self.trans_a != "N"):
+            raise ValueError("groups along m take no accumulate, and no trans_a")
+        turns = self.trans_a + self.trans_b
+        if self.grouped == "k" and (self.accumulate or has_epilogue(self) or turns != "TN"):
+            raise ValueError("groups along k need trans_a T and trans_b N, and take no epilogue")
 
     def _check_gating(self) -> None:
         name = "n" if self.layout == "row" else "m"
@@ -204,7 +268,7 @@ class GemmSpec(BaseModel):
                 )
             if matrix.stride >= 2**63:
                 raise ValueError(f"{matrix.name} has 2^63 elements or more")
-        if self.batch > 1 and _matrices_overlap(matrices[2], self.batch):
+        if self.batch > 1 and self.grouped != "m" and _matrices_overlap(matrices[2], self.batch):
             raise ValueError(
                 f"stride_c is {self.stride_c}, so the matrices of out overlap: "
                 f"{matrices[2].lines * self.ldc} would work"
@@ -266,7 +330,9 @@ def _fill_defaults(fields: dict[str, Any]) -> None:
         lines, width = _lines_and_width(fields, names)
         if fields[ld] is None:
             fields[ld] = _width(fields, names, width) or 1
-        if fields["batch"] <= 1 or fields[stride] is None:
+        if stride in _SHARED_BY_GROUPS[fields["grouped"]]:
+            fields[stride] = 0
+        elif fields["batch"] <= 1 or fields[stride] is None:
             fields[stride] = fields[lines] * fields[ld]
 
 
@@ -333,7 +399,17 @@ def is_gated(spec: GemmSpec) -> bool:
 
 
 def has_epilogue(spec: GemmSpec) -> bool:
-    return bool(spec.bias or spec.activation or spec.scaling)
+    return bool(spec.bias or spec.activation or spec.scaling in ("tensor", "vector"))
+
+
+Format = Literal["groups", "4-bit weights", "block scales"]
+
+
+def format_of(spec: GemmSpec) -> Format | None:
+    """What it has that a backend must know of, to read its operands at all."""
+    if spec.grouped or spec.int4_group:
+        return "groups" if spec.grouped else "4-bit weights"
+    return "block scales" if spec.scaling == "block" else None
 
 
 def describe_invalid(problem: ValidationError) -> str:

@@ -31,6 +31,8 @@ def misalignments(spec: GemmSpec) -> list[Misalignment]:
             ]
         if alignment < ALIGNMENT:
             found.append(Misalignment(matrix.name, "alignment", alignment, ALIGNMENT, alignment))
+    if spec.scaling == "block" and spec.m % 4:  # cuBLASLt has a's scales in lines of m.
+        found.append(Misalignment("a", "m", spec.m, 4, gcd(4 * spec.m, ALIGNMENT)))
     return found
 
 

@@ -55,6 +55,8 @@ _NAMES = {alias: name for name, dtype in DTYPES.items() for alias in (name, *dty
 
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 HALVES = ("float16", "bfloat16")
+REALS = (*HALVES, "float32", "float64")
+GROUPED_TYPES = (*REALS, "complex64", "complex128")
 DOUBLES = ("float64", "complex128")
 SCALED_RESULTS = ("bfloat16", "float16", "float32")
 

@@ -28,16 +28,21 @@ OPERANDS = {
     "bias": OperandKind("n", "out_dtype", "bias", "bias"),
     "a_scale": OperandKind("m", "float32", "b_scale", "scaling"),
     "b_scale": OperandKind("n", "float32", "a_scale", "scaling"),
+    # One for each group. Only `grouped_gemm` takes it.
+    "ends": OperandKind("", "int32", "ends"),
 }
 MATRICES = ("a", "b", "out")
 VECTORS = tuple(name for name, kind in OPERANDS.items() if len(kind.axes) == 1)
 SCALES = tuple(name for name, kind in OPERANDS.items() if kind.field == "scaling")
+# A block scale is for this many values of k, and for as many of b's columns.
+SCALE_BLOCK = 128
 
 
 def regions_of(spec: GemmSpec) -> Regions:
     """Its operands as they are multiplied, each with three axes, of which the first is the batch.
 
-    The vectors are broadcast to the product's shape.
+    The vectors are broadcast to the product's shape. Block scales have a's rows or b's blocks of
+    columns, and then the blocks of k.
     """
     regions = {}
     for matrix, op in zip(stored(spec), (spec.trans_a, spec.trans_b, "N"), strict=True):
@@ -50,9 +55,15 @@ def regions_of(spec: GemmSpec) -> Regions:
         if wanted := field and getattr(spec, field):
             step = int(wanted != "tensor")
             down = axis == "m" or (spec.layout == "col" and mirror == name)
-            strides = (0, step, 0) if down else (0, 0, step)
+            strides = (0, step, 0) if down else (spec.n * bool(spec.grouped), 0, step)
             dtype = getattr(spec, dtype, dtype)
             regions[name] = Region(name, 0, dtype, (spec.batch, spec.m, spec.n), strides)
+    if spec.scaling == "block":
+        depth, width = (-(-extent // SCALE_BLOCK) for extent in (spec.k, spec.n))
+        for name, rows in zip(SCALES, (spec.m, width), strict=True):
+            regions[name] = Region(name, 0, "float32", (1, rows, depth), (0, depth, 1))
+    if spec.grouped:
+        regions["ends"] = Region("ends", 0, "int32", (spec.batch,), (1,))
     return regions
 
 
@@ -60,7 +71,7 @@ def stored_regions(spec: GemmSpec) -> Regions:
     """Its operands as a caller stores them: for trans_b, b is n x k, and vectors have one axis."""
     regions, ops = {}, {"a": spec.trans_a, "b": spec.trans_b}
     for name, region in regions_of(spec).items():
-        if name in VECTORS:
+        if name not in MATRICES:
             axes = zip(region.shape, region.strides, strict=True)
             length = prod(extent for extent, stride in axes if stride)
             regions[name] = region._replace(shape=(length,), strides=(1,))

@@ -1,6 +1,7 @@
 """The custom operator `gemm_core::gemm`: its kernel, its shapes, its gradients and its batching."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -77,15 +78,19 @@ def _kernel(a: Any, b: Any, c: Any, bias: Any, a_scale: Any, b_scale: Any, *rest
     params = MatmulParams(False, False, out_dtype, compute, activation, settings.algo)
     # Autograd and autocast have had their turn.
     with torch.no_grad(), torch._C._DisableAutocast():
-        arguments = Arguments(dict(zip(OPERANDS, given, strict=True)), alpha, beta, None, keys)
+        arguments = Arguments(dict(zip(OPERANDS, given, strict=False)), alpha, beta, None, keys)
         return run_gemm(arguments, params, _options(settings))
 
 
-def _shapes(a: Any, b: Any, *rest: Any) -> Any:
-    if any(each is not None and each.device != a.device for each in (b, *rest[:4])):
+def check_devices(name: str, first: Any, *others: Any) -> None:
+    if any(each is not None and each.device != first.device for each in others):
         raise OperandError(
-            f"a is on {a.device}, but another argument is not: move them to one device"
+            f"{name} is on {first.device}, but another argument is not: move them to one device"
         )
+
+
+def _shapes(a: Any, b: Any, *rest: Any) -> Any:
+    check_devices("a", a, b, *rest[:4])
     torch._check(a.shape[-1] == b.shape[-2], lambda: f"a has shape {a.shape}, and b {b.shape}")
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     width = b.shape[-1] // 2 if named_activation(rest[7]) == "swiglu" else b.shape[-1]
@@ -151,16 +156,22 @@ def _gradients(ctx: Any, gradient: Any) -> tuple[Any, ...]:
     return tuple(results)
 
 
+def one_by_one(
+    product: Callable[..., Any], info: Any, in_dims: tuple[int | None, ...], *inputs: Any
+) -> tuple[Any, int]:
+    """A rule for vmap that suits any operator."""
+    pairs = list(zip(inputs, in_dims, strict=True))
+    results = [
+        product(*(each if dim is None else each.select(dim, index) for each, dim in pairs))
+        for index in range(info.batch_size)
+    ]
+    return torch.stack(results), 0
+
+
 def _batched(info: Any, in_dims: tuple[int | None, ...], *inputs: Any) -> tuple[Any, int]:
     tensors, rest = inputs[:_TENSORS], inputs[_TENSORS:]
     if any(dim is not None for dim in in_dims[2:_TENSORS]) or tensors[4] is not None:
-        # A bias or a scale belongs to one call.
-        pairs = list(zip(tensors, in_dims, strict=False))
-        results = [
-            apply(*(each if dim is None else each.select(dim, index) for each, dim in pairs), *rest)
-            for index in range(info.batch_size)
-        ]
-        return torch.stack(results), 0
+        return one_by_one(apply, info, in_dims, *inputs)  # A bias or a scale belongs to one call.
     axes = max(tensors[side].dim() + (in_dims[side] is None) for side in (0, 1))
     matrices = list(tensors[:2])
     for side in (0, 1):

@@ -9,18 +9,28 @@ import torch
 
 from gemm_core import config
 from gemm_core.arrays.host import array_from_list
-from gemm_core.arrays.pytorch import TYPES
+from gemm_core.arrays.int4_matrix import Int4Matrix
+from gemm_core.arrays.pytorch import TYPES, is_watched
 from gemm_core.dispatch.arguments import Arguments, number
+from gemm_core.dispatch.launch import run_gemm
+from gemm_core.dispatch.planning import options_for
+from gemm_core.dispatch.quantized import check_int4_call
 from gemm_core.dispatch.signature import MatmulParams
 from gemm_core.errors import OperandError
 from gemm_core.spec import parse_op
 from gemm_core.spec.activations import named_activation
 from gemm_core.spec.dtypes import default_out_dtype, dtype_name
-from gemm_core.spec.operands import OPERANDS
+from gemm_core.spec.operands import OPERANDS, SCALES
 from gemm_core.torch.activations import FUNCTIONS
 from gemm_core.torch.custom_op import Settings, apply
 
 _AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def check_names(*words: Any) -> None:
+    for word in words:
+        if word is not None and not isinstance(word, str):
+            raise OperandError(f"compute, activation, backend and ignore take names, not {word!r}")
 
 
 def settings_of(params: MatmulParams, *options: Any) -> Settings:
@@ -28,9 +38,7 @@ def settings_of(params: MatmulParams, *options: Any) -> Settings:
     codes = (ignore,) if isinstance(ignore, str) else ignore
     if not isinstance(codes, (list, tuple, set, frozenset)):
         raise OperandError(f'ignore is {ignore!r}: give codes or bug ids, as ["K51"]')
-    for word in (params.compute, params.activation, backend, *codes):
-        if word is not None and not isinstance(word, str):
-            raise OperandError(f"compute, activation, backend and ignore take names, not {word!r}")
+    check_names(params.compute, params.activation, backend, *codes)
     return Settings(
         params.compute,
         None if params.algo is None else str(params.algo),
@@ -67,9 +75,49 @@ def _tensor(name: str, value: Any, like: Any, dtype: Any) -> Any:
     return torch.tensor(value, dtype=dtype, device=like.device)
 
 
+def autocast_inputs(a: Any, b: Any) -> tuple[Any, Any, bool]:
+    """With whether autocast applies."""
+    kind = a.device.type
+    is_on = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+    if not (is_on and a.dtype in _AUTOCAST and b.dtype in _AUTOCAST):
+        return a, b, False
+    return a.to(torch.get_autocast_dtype(kind)), b.to(torch.get_autocast_dtype(kind)), True
+
+
+def with_int4(arguments: Arguments, params: MatmulParams, options: tuple[Any, ...]) -> Any:
+    """The operator cannot hold an Int4Matrix, so one that PyTorch must follow is dequantized."""
+    arrays = dict(arguments.arrays)
+    a, tensors = arrays["a"], [each for each in arrays.values() if isinstance(each, torch.Tensor)]
+    if not isinstance(a, torch.Tensor):
+        raise OperandError(f"a is a {type(a).__name__}, which PyTorch cannot follow: give a tensor")
+    if arrays["out"] is None:
+        arrays["a"], _, is_cast = autocast_inputs(a, a)
+        for name in ("c", "bias") if is_cast and params.out_dtype is None else ():
+            if isinstance(arrays[name], torch.Tensor):
+                arrays[name] = arrays[name].to(arrays["a"].dtype)
+    if not (is_watched() or (torch.is_grad_enabled() and any(e.requires_grad for e in tensors))):
+        return run_gemm(arguments._replace(arrays=arrays), params, options_for(*options))
+    dtype = str(arrays["a"].dtype).removeprefix("torch.")
+    check_int4_call(dtype, params.trans_b, any(arrays[name] is not None for name in SCALES))
+    arrays["b"], settings = _constant(arrays["b"], dtype), settings_of(params, *options)
+    return through_operator(arguments._replace(arrays=arrays), params, settings)
+
+
+def _constant(matrix: Int4Matrix, dtype: str) -> Any:
+    """Its values as a plain tensor, made where no mode, transform or tracer sees it."""
+    tracer = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        with torch.utils._python_dispatch._disable_current_modes(), torch._C._DisableFuncTorch():
+            device = "cpu" if matrix.device is None else f"cuda:{matrix.device}"
+            return matrix.dequantize(dtype, like=torch.empty(1, device=device))
+    finally:
+        torch._C._set_tracing_state(tracer)
+
+
 def through_operator(arguments: Arguments, params: MatmulParams, settings: Settings) -> Any:
     arrays, alpha, beta, stream, _ = arguments
-    a, b, out, c, bias, a_scale, b_scale = [arrays.get(name) for name in OPERANDS]
+    a, b, out, c, bias, a_scale, b_scale, _ = [arrays.get(name) for name in OPERANDS]
     if stream is not None:
         raise OperandError(
             "stream cannot be given where PyTorch follows the call: use torch.cuda.stream"
@@ -85,17 +133,9 @@ def through_operator(arguments: Arguments, params: MatmulParams, settings: Setti
     )
     a, b = _tensor("a", a, like, like.dtype), _tensor("b", b, like, like.dtype)
 
-    kind = like.device.type
-    autocast = out is None and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
-    # Whoever asks for fp32_split wants float32.
-    autocast = (
-        autocast
-        and a.dtype in _AUTOCAST
-        and b.dtype in _AUTOCAST
-        and settings.compute != "fp32_split"
-    )
-    if autocast:
-        a, b = a.to(torch.get_autocast_dtype(kind)), b.to(torch.get_autocast_dtype(kind))
+    autocast = False
+    if out is None and settings.compute != "fp32_split":  # Whoever asks for that wants float32.
+        a, b, autocast = autocast_inputs(a, b)
     try:
         ops = parse_op(params.trans_a), parse_op(params.trans_b)
         if params.out_dtype is not None:
@@ -123,6 +163,8 @@ def through_operator(arguments: Arguments, params: MatmulParams, settings: Setti
     b_scale = _tensor("b_scale", b_scale, like, torch.float32)
 
     # The operator takes matrices, so a vector's missing axis is put in, and later taken out.
+    if a_scale is not None and a.dim() == a_scale.dim() == 1:
+        a_scale = a_scale.unsqueeze(0)
     if c is not None and b.dim() == 1 and c.dim():
         c = c.unsqueeze(-1)
     if c is not None and a.dim() == 1 and c.dim():

@@ -12,7 +12,7 @@ from gemm_core.errors import OperandError
 from gemm_core.planner.decision import Decision
 from gemm_core.runtime import interpreter
 from gemm_core.runtime.devices import Memory
-from gemm_core.spec import GemmSpec, has_product
+from gemm_core.spec import GemmSpec, format_of, has_product
 from gemm_core.spec.activations import activate
 from gemm_core.spec.dtypes import DTYPES, FP8
 from gemm_core.spec.operands import MATRICES, SCALES, regions_of, stored_regions
@@ -58,6 +58,8 @@ class Trial:
     """Its memory is its own, so no caller's `out` is touched, and beta applies to nobody twice."""
 
     def __init__(self, spec: GemmSpec, env: Environment) -> None:
+        if needed := format_of(spec):
+            raise OperandError(f"a spec with {needed} can be checked, but not timed or tuned")
         self._spec = spec
         self._gpu = registry.gpus().device(env.device) if env.has_gpu else None
         self._device = self._gpu or registry.cpu()

@@ -11,7 +11,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::gemm_core.GemmWarning")
 
 
 def test_the_suite_knows_every_backend():
-    assert {backend.name for backend in registry.backends()} == set(SUPPORTED) - {None}
+    assert {backend.name for backend in registry.backends()} == {*SUPPORTED, "grouped", "int4"} - {
+        None
+    }
 
 
 @pytest.mark.parametrize("kind", HOST_KINDS)

@@ -22,6 +22,7 @@ from gemm_core import (
     register_rule,
 )
 from gemm_core.backends.cublas import lt
+from gemm_core.backends.tiled import backend as tiled
 from gemm_core.caches import clear_caches
 from gemm_core.dispatch import cache, ranges
 from gemm_core.dispatch.arguments import Arguments, validate
@@ -227,6 +228,7 @@ def test_a_new_shape_is_checked_like_any_other(planned):
 def test_memory_is_flat_once_the_caches_are_full(standin, monkeypatch, axis):
     monkeypatch.setattr(cache.CACHE, "capacity", 64)
     monkeypatch.setattr(lt, "_heuristic", lru_cache(64)(lt._heuristic.__wrapped__))
+    monkeypatch.setattr(tiled, "_tilings", lru_cache(64)(tiled._tilings.__wrapped__))
     standin.number("skip_arithmetic").value = 1
     readings = []
     for number in range(1, 1501):

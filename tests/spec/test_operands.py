@@ -13,7 +13,7 @@ from gemm_core.spec.regions import Arena, Region, byte_range
 
 @pytest.mark.parametrize("door", [gemm, plan_for, Plan.__call__, Plan.bind])
 def test_every_front_door_takes_every_operand(door):
-    assert OPERANDS.keys() <= inspect.signature(door).parameters.keys()
+    assert OPERANDS.keys() - {"ends"} <= inspect.signature(door).parameters.keys()
 
 
 def test_a_new_operand_reaches_the_regions(monkeypatch):

@@ -65,7 +65,7 @@ template <class T, bool TURNED> static auto element(u64 descriptor, int row, int
     start +=
         line / 8 * eight_lines + line % 8 * 128 + along * sizeof(T) + TURNED * row / 64 * onward;
     T value = *reinterpret_cast<const T*>(shared + swizzled(start));
-    if constexpr (sizeof(T) == 1) {
+    if constexpr (std::is_integral_v<T>) {
         return int(value);
     } else {
         static float values[1 << 16];
@@ -142,6 +142,7 @@ inline void sync_cluster() { __syncthreads(); }
 inline void sync_warpgroup() { host::meet<128>(); }
 template <int> void release_registers() {}
 template <int> void claim_registers() {}
+inline void prefetch_sector(const void*) {}
 inline void pin(u32&) {}
 
 inline void open_group() {}

@@ -158,6 +158,12 @@ template <class T> const T* from_all_lanes(T x) {
     return turn + host::thread / host::WARP * host::WARP;
 }
 inline int __shfl_sync(unsigned, int x, int lane) { return from_all_lanes(x)[lane]; }
+inline unsigned __ballot_sync(unsigned, int holds) {
+    const int* all = from_all_lanes(holds);
+    unsigned lanes = 0;
+    for (int lane = 0; lane < host::WARP; ++lane) lanes |= unsigned(all[lane] != 0) << lane;
+    return lanes;
+}
 inline int __shfl_xor_sync(unsigned, int x, int lanes) {
     return from_all_lanes(x)[(threadIdx.x ^ lanes) % host::WARP];
 }

@@ -48,6 +48,14 @@ template <bool TRANSPOSED> void load_fragments(u32 (&x)[4], const void* row) {
                           : rows[group][pair] | rows[group][pair + 1] << 16;
 }
 
+template <class T> u32 difference(T, u32 x, u32 y) {
+    T halves[2];
+    for (int i = 0; i < 2; ++i)
+        store(halves + i, widen(T{u16(x >> 16 * i)}) - widen(T{u16(y >> 16 * i)}));
+    return halves[0].bits | halves[1].bits << 16;
+}
+inline u32 masked(u32 x, u32 mask, u32 bits) { return x & mask | bits; }
+
 template <class T> void mma(T, float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     struct Fragments {
         float a[4][2], b[2][2];

@@ -72,7 +72,7 @@ typedef struct {
     i64 ld, stride;
 } Matrix;
 typedef struct {
-    int epilogue, vector_scales;
+    int epilogue, vector_scales, block_scales;
     const void* bias;
     const float *a_scale, *b_scale;
 } Extras;
@@ -98,6 +98,8 @@ static int multiply(const char* name, const Handle* handle, i64 m, i64 n, i64 k,
              handle->splits, (i64)handle);
     if (m < 0 || n < 0 || k < 0 || a.ld < (a.op ? k : m) || b.ld < (b.op ? n : k) || c.ld < m)
         return INVALID_VALUE;
+    if (x.block_scales && (m % 4 || n % 4 || ((i64)x.a_scale | (i64)x.b_scale) % 16))
+        return NOT_SUPPORTED;
     if (skip_arithmetic) return 0;
     double complex alpha = load(alpha_at, scale_type, 0), beta = load(beta_at, scale_type, 0);
     for (i64 batch = 0; batch < count; ++batch)
@@ -105,8 +107,11 @@ static int multiply(const char* name, const Handle* handle, i64 m, i64 n, i64 k,
             for (i64 i = 0; i < m; ++i) {
                 double complex sum = 0;
                 for (i64 l = 0; l < k; ++l)
-                    sum += element(a, batch, i, l) * element(b, batch, l, j);
-                if (x.a_scale)
+                    sum += element(a, batch, i, l) * element(b, batch, l, j) *
+                           (x.block_scales ? x.a_scale[i / 128 * ((k + 511) / 512 * 4) + l / 128] *
+                                                 (double)x.b_scale[l / 128 * n + j]
+                                           : 1);
+                if (x.a_scale && !x.block_scales)
                     sum *= x.a_scale[i * x.vector_scales] * (double)x.b_scale[j * x.vector_scales];
                 sum *= alpha;
                 if (beta != 0) sum += beta * element(c, batch, i, j);
@@ -312,8 +317,8 @@ int cublasLtMatmul(Handle* h, Table* op, void* alpha, void* A, Table* a, void* B
         return INVALID_VALUE; /* A bias, but no epilogue that adds it. */
     Handle state = {stream, workspace, SETTING(algo, 3), size,
                     SETTING(algo, 2)}; /* `math` reports the reduction scheme. */
-    Extras extras = {op->at[7], op->at[31] == 3, (void*)op->at[8], (float*)op->at[17],
-                     (float*)op->at[18]};
+    Extras extras = {op->at[7],        op->at[31] == 3,    op->at[31] == 5 && op->at[32] == 4,
+                     (void*)op->at[8], (float*)op->at[17], (float*)op->at[18]};
 #define MATRIX(data, t, op)                                                                        \
     (Matrix) { data, t->at[FIRST], op, t->at[FIRST + 3], t->at[6] }
     return multiply(__func__, &state, d->at[FIRST + 1], d->at[FIRST + 2],

@@ -3,12 +3,13 @@
 
 #include "arithmetic.cuh"
 #include "patches.cuh"
+#include "scales.cuh"
 
-enum Scaling { UNSCALED, TENSOR, VECTOR };
+enum Scaling { UNSCALED, TENSOR, VECTOR, BLOCK };
 
-// The first of a warp's results.
+// The first of a warp's results, and the end of the rows that it may write.
 struct Corner {
-    int matrix, row, column;
+    int matrix, row, column, end;
 };
 
 // Row-major results. SWIGLU's tile has the gates in its first half, and gives half as many results.
@@ -18,12 +19,13 @@ template <class T, bool ALIGNED, bool ACCUMULATES, bool HAS_BIAS, Scaling SCALIN
           Activation ACTIVATION, int PATCH_WIDTH, int ROW_SPACING>
 struct Output {
     static constexpr int SPACING = ROW_SPACING, MOST_MOVED = SPACING > 1 ? 32 / sizeof(T) - 1 : 0;
-    static constexpr bool GATED = ACTIVATION == SWIGLU;
+    static constexpr bool GATED = ACTIVATION == SWIGLU,
+                          SCALES = SCALING == TENSOR || SCALING == VECTOR;
     typedef Patch<T, 8, PATCH_WIDTH, ALIGNED> Rows;
     typedef Math<float> M;
 
     T* data;
-    i64 stride, ld, rows, columns;
+    i64 stride, ld, columns, bias_stride;
     const T* bias;
     const float *a_scale, *b_scale;
     double alpha, beta;
@@ -37,19 +39,36 @@ struct Output {
         return corner;
     }
 
-    // Leaves float32's bits. What lies outside the result is computed from the nearest inside it.
+    // What lies outside the result is computed from the nearest inside it.
+    static __device__ int row_of(Corner corner, int band, int half) {
+        int row = band * SLAB + half * 8 + threadIdx.x % WARP / 4;
+        return min(corner.row + row * SPACING, corner.end - 1);
+    }
+
+    template <class S> __device__ auto block_scales(Corner corner, int steps) const {
+        if constexpr (SCALING == BLOCK) {
+            BlockScales<S> scales = {};
+            scales.of_columns = b_scale + i64(min(corner.column, int(columns) - 1) / 128) * steps;
+            UNROLLED(band, S::BANDS)
+                UNROLLED(half, 2)
+                    scales.of_rows[band][half] = a_scale + i64(row_of(corner, band, half)) * steps;
+            scales.start(steps);
+            return scales;
+        } else {
+            return NoBlockScales{};
+        }
+    }
+
+    // Leaves float32's bits.
     template <class S, bool INTEGERS>
     __device__ void finish(typename S::Sums& sums, Corner corner) const {
         constexpr int GROUPS = S::N / 8 / (1 + GATED);
         int lane = threadIdx.x % WARP;
-        auto row_of = [&](int band, int half) {
-            return min(corner.row + (band * SLAB + half * 8 + lane / 4) * SPACING, int(rows) - 1);
-        };
         float row_scales[S::BANDS][2], factor = alpha, old_factor = beta;
         UNROLLED(band, S::BANDS)
             UNROLLED(half, 2)
                 row_scales[band][half] =
-                    SCALING ? a_scale[SCALING == VECTOR ? row_of(band, half) : 0] : 1;
+                    SCALES ? a_scale[SCALING == VECTOR ? row_of(corner, band, half) : 0] : 1;
 
         UNROLLED(group, GROUPS)
             UNROLLED(odd, 2) {
@@ -58,8 +77,8 @@ struct Output {
                 float scales[1 + GATED], biases[1 + GATED];
                 UNROLLED(up, 1 + GATED) {
                     int of_b = column + up * int(columns);
-                    scales[up] = SCALING ? b_scale[SCALING == VECTOR ? of_b : 0] : 1;
-                    biases[up] = HAS_BIAS ? widen(bias[of_b]) : 0;
+                    scales[up] = SCALES ? b_scale[SCALING == VECTOR ? of_b : 0] : 1;
+                    biases[up] = HAS_BIAS ? widen(bias[corner.matrix * bias_stride + of_b]) : 0;
                 }
                 UNROLLED(band, S::BANDS)
                     UNROLLED(half, 2) {
@@ -68,12 +87,13 @@ struct Output {
                         UNROLLED(up, 1 + GATED) {
                             u32 bits = sum[up * GROUPS * 4];
                             x[up] = INTEGERS ? float(int(bits)) : __uint_as_float(bits);
-                            if (SCALING)
+                            if (SCALES)
                                 x[up] = times(times(x[up], row_scales[band][half]), scales[up]);
                             x[up] = times(x[up], factor);
                             if (ACCUMULATES && old_factor != 0)
-                                x[up] += times(old_factor,
-                                               widen(*at(corner, row_of(band, half), column)));
+                                x[up] +=
+                                    times(old_factor,
+                                          widen(*at(corner, row_of(corner, band, half), column)));
                             if (HAS_BIAS) x[up] += biases[up];
                         }
                         if (ACTIVATION != NONE) x[0] = M::activated(x[0], ACTIVATION);
@@ -93,7 +113,7 @@ struct Output {
                     Rows out = {reinterpret_cast<T*>(patch),
                                 at(corner, row, column),
                                 ld * SPACING,
-                                pieces(int(rows) - row, SPACING),
+                                pieces(corner.end - row, SPACING),
                                 int(columns) - column,
                                 SPACING > 1 ? max(-column, 0) : 0};
                     UNROLLED(group, PATCH_WIDTH / 8) {
@@ -117,7 +137,7 @@ struct Output {
             UNROLLED(part, S::N / LINES) {
                 int row = corner.column + part * LINES, column = corner.row + band * SLAB;
                 Columns out = {reinterpret_cast<T*>(patch), at(corner, row, column), ld,
-                               int(rows) - row, int(columns) - column};
+                               corner.end - row, int(columns) - column};
                 UNROLLED(i, LINES / 2)
                     store(out.place(i / 4 * 8 + lane % 4 * 2 + i % 2, i / 2 % 2 * 8 + lane / 4),
                           __uint_as_float(sums[band][part * LINES / 2 + i]));

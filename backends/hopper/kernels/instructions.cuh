@@ -88,6 +88,10 @@ __device__ inline void publish_shared_writes() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+__device__ inline void prefetch_sector(const void* place) {
+    asm volatile("prefetch.global.L1 [%0];" : : "l"(place));
+}
+
 // After it, each block of the cluster may use the barriers that the other has set up.
 __device__ inline void sync_cluster() {
     asm volatile("fence.mbarrier_init.release.cluster;\n"
@@ -150,6 +154,7 @@ __device__ inline void pin(u32& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 #define DEFINE_WIDTH(N, COUNT, descriptors, turns)                                                 \
     DEFINE_WGMMA(float16, N, COUNT, "k16.f32.f16.f16", descriptors ", 1, 1, 1, " turns ";")        \
     DEFINE_WGMMA(bfloat16, N, COUNT, "k16.f32.bf16.bf16", descriptors ", 1, 1, 1, " turns ";")     \
+    DEFINE_WGMMA(float8_e4m3fn, N, COUNT, "k32.f32.e4m3.e4m3", descriptors ", 1, 1, 1;")           \
     DEFINE_WGMMA(int8, N, COUNT, "k32.s32.s8.s8", descriptors ", 1;")
 DEFINE_WIDTH(32, 16, "%16, %17", "%18, %19")
 DEFINE_WIDTH(64, 32, "%32, %33", "%34, %35")

@@ -106,11 +106,14 @@ template <class Shape, class OperandA, class OperandB> struct Ring {
 
     // Each sum is added up in the order of k, whatever the tile: batch invariance rests on that.
     // `round` counts the tiles that this warpgroup has had.
-    __device__ void multiply(Position& at, typename S::Sums& sums, int steps, int group,
-                             int round) {
+    template <class Scales>
+    __device__ void multiply(Position& at, typename S::Sums& sums, Scales scales, int steps,
+                             int group, int round) {
+        typename S::Sums step_sums = {};
+        typename S::Sums& target = Scales::EXIST ? step_sums : sums;
         auto pin_sums = [&] {
             UNROLLED(band, S::BANDS)
-                UNROLLED(i, S::N / 2) pin(sums[band][i]);
+                UNROLLED(i, S::N / 2) pin(target[band][i]);
         };
         if (S::TAKES_TURNS) {
             if (group == 1 || round > 0) at.skip(steps);
@@ -121,18 +124,21 @@ template <class Shape, class OperandA, class OperandB> struct Ring {
         pin_sums();
 #pragma unroll 1
         for (int step = 0; step < steps; ++step, at.advance()) {
+            if constexpr (Scales::EXIST) pin_sums();
             (SKEWED ? straight : loaded)[at.stage].wait(at.parity);
             open_group();
             UNROLLED(quarter, 4)
                 UNROLLED(band, S::BANDS)
                     wgmma<A::TURNED, B::TURNED>(
-                        typename A::T{}, sums[band],
+                        typename A::T{}, target[band],
                         A::described(stages[at.stage].a, top + band * SLAB, quarter),
                         B::described(stages[at.stage].b, 0, quarter));
             commit_group();
-            wait_for_groups<1>();
+            if constexpr (Scales::EXIST) scales.read_ahead(min(step + 1, steps - 1));
+            wait_for_groups<!Scales::EXIST>();
             if (step > 0) release(previous);
             previous = at.stage;
+            if constexpr (Scales::EXIST) pin_sums(), scales.add(sums, step_sums);
         }
         if (S::TAKES_TURNS) arrive_as_warp(turns[1 - group]);
         wait_for_groups<0>();

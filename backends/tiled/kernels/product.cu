@@ -4,7 +4,8 @@
 // result out through shared memory too. So global memory sees only whole vectors, side by side.
 // Every sum is added in a fixed order.
 
-#include "cores.cuh"
+#include "groups.cuh"
+#include "int4_core.cuh"
 
 // `extent` counts the elements from the first to the last.
 template <class T> struct Matrices {
@@ -28,13 +29,14 @@ template <class Element, bool ACCUMULATES, bool HAS_BIAS, Activation ACTIVATION>
 
     Matrices<T> matrices;
     const T* bias;
+    i64 bias_stride;
     double alpha_re, alpha_im, beta_re, beta_im;
 
     __device__ T* at(i64 matrix, i64 row, i64 column) const {
         return matrices.data + matrix * matrices.stride + row * matrices.ld + column;
     }
 
-    // `old` is the result's place in out.
+    // `old` is the result's place in out. For a group, `column` counts from the first one's bias.
     __device__ Sum finished(Sum x, const T* old, i64 column) const {
         x = scaled(x, alpha_re, alpha_im);
         if (ACCUMULATES && (beta_re != 0 || beta_im != 0))
@@ -49,7 +51,11 @@ template <class In, class Out> struct Product {
     Matrices<const In> a, b;
     Out out;
     i64 batch, m, n, k, tiles_down, tiles_across, splits, span, split_stride;
+    Ends ends;
 };
+
+// The axis of which each product of a batch has only its group's part.
+enum Grouping { UNGROUPED, ALONG_M, ALONG_K };
 
 // Takes the last digit, in base `count`, off a block's number.
 __device__ inline u32 take_digit(u32& number, u32 count) {
@@ -93,6 +99,7 @@ __device__ inline void sum_along_k(Core& core, Strip<A> a, Strip<B> b, int rows,
     char* straight_a = shared_memory() + S::STAGES * STAGE;
     char* straight_b = straight_a + (A::SKEWED ? A::BYTES : 0);
     int steps = S::LOOPS ? int((length + S::K - 1) / S::K) : 1;
+    wait_for_earlier_kernels();
 #pragma unroll(S::LOOPS ? 1 : 2)
     for (int step = -S::STAGES; step < steps; ++step) {
         char* stage = shared_memory() + u32(step + S::STAGES) % S::STAGES * STAGE;
@@ -123,12 +130,20 @@ __device__ inline void sum_along_k(Core& core, Strip<A> a, Strip<B> b, int rows,
 template <class S, class A, class B>
 __device__ inline void sum_along_k(Direct<S, A, B>& core, Strip<A> a, Strip<B> b, int, int,
                                    i64 length) {
+    wait_for_earlier_kernels();
+    core.sum_along_k(a.first, b.first, length);
+    admit_next_kernel();
+}
+
+template <class S, class A, class B, int GROUP>
+__device__ inline void sum_along_k(Int4<S, A, B, GROUP>& core, Strip<A> a, Strip<B> b, int, int,
+                                   i64 length) {
     core.sum_along_k(a.first, b.first, length);
     admit_next_kernel();
 }
 
 // `Results` is the box of the results, or that of each slice's sums if there are several slices.
-template <class Core, class Results, class Out>
+template <class Core, class Results, class Out, Grouping GROUPING>
 __global__ void __launch_bounds__(Core::S::BLOCK, Core::S::RESIDENT)
     product(const Product<typename Core::A::T, Out> p) {
     typedef typename Core::S S;
@@ -138,14 +153,24 @@ __global__ void __launch_bounds__(Core::S::BLOCK, Core::S::RESIDENT)
     i64 row = i64(take_digit(number, p.tiles_down)) * S::M;
     i64 split = S::LOOPS ? take_digit(number, p.splits) : 0;
     i64 matrix = i64(number) * S::MATRICES, k = split * p.span;
+    i64 end = p.m, length = min(p.k - k, p.span);
+    if (GROUPING) wait_for_earlier_kernels();
+    if constexpr (GROUPING == ALONG_M) {
+        p.ends.zero_the_rest(p.out.matrices.data, p.out.matrices.ld, p.n, S::BLOCK);
+        Group group;
+        if (!GroupSearch<S::M>().find(p.ends, row / S::M, group)) return;
+        matrix = group.index, row += group.first - i64(group.strips_before) * S::M, end = group.end;
+    } else if constexpr (GROUPING == ALONG_K) {
+        k = p.ends.of_first(matrix), length = p.ends.of_first(matrix + 1) - k;
+    }
     // The grid is that of the largest m in a range.
-    if (row >= p.m) return;
+    if (row >= end) return;
     Window<typename Out::T> out = {
         p.out.at(matrix, row, column) + split * p.split_stride,
         p.out.matrices.stride,
         p.out.matrices.ld,
         S::MATRICES > 1 ? at_most(p.batch - matrix, S::MATRICES) : 1,
-        at_most(p.m - row, S::M),
+        at_most(end - row, S::M),
         at_most(p.n - column, S::N),
     };
     auto is_inside = [&](int g, int i, int j) {
@@ -154,11 +179,11 @@ __global__ void __launch_bounds__(Core::S::BLOCK, Core::S::RESIDENT)
     auto address = [&](int g, int i, int j) { return out.data + g * out.stride + i * out.ld + j; };
 
     Core core;
-    wait_for_earlier_kernels();
     Strip<typename Core::A> a = {p.a, matrix, out.matrices, row, out.lines, k};
     Strip<typename Core::B> b = {p.b, matrix, out.matrices, column, out.width, k};
-    sum_along_k(core, a, b, out.lines, out.width, min(p.k - k, p.span));
+    sum_along_k(core, a, b, out.lines, out.width, length);
 
+    if (GROUPING) column += matrix * p.out.bias_stride;
     char* box = shared_memory();
     if constexpr (S::SLICES == 1) {
         core.for_each_sum([&](int, int g, int i, int j, Sum sum) {

@@ -70,6 +70,22 @@ template <bool TRANSPOSED> __device__ inline void load_fragments(u32 (&x)[4], co
                      : "r"(shared_address(row)));
 }
 
+// x - y, for two pairs of 16-bit values.
+__device__ inline u32 difference(float16, u32 x, u32 y) {
+    asm("sub.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+    return x;
+}
+__device__ inline u32 difference(bfloat16, u32 x, u32 y) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(x) : "r"(y), "r"(0xbf80bf80));
+    return x;
+}
+
+// x & mask | bits. The compiler would make two instructions of it.
+__device__ inline u32 masked(u32 x, u32 mask, u32 bits) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(bits));
+    return x;
+}
+
 // A warp adds a 16 x 16 block of a times a 16 x 8 block of b to its sums.
 #define DEFINE_MMA(Type, name)                                                                     \
     __device__ inline void mma(Type, float (&sums)[4], const u32(&a)[4], u32 b0, u32 b1) {         \

@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 // The slots, as native.py's SLOTS lists them. The arrays of a call come first.
-enum { A, B, OUT, C, SCRATCH = 7, WORKSPACE, HANDLE, STREAM, STEPS_DOWN, SLOT_COUNT };
+enum { A, B, OUT, C, SCRATCH = 8, WORKSPACE, HANDLE, STREAM, STEPS_DOWN, SLOT_COUNT };
 
 typedef struct {
     int64_t slots[SLOT_COUNT];

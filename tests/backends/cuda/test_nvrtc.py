@@ -14,6 +14,7 @@ INSTANCES = {
     "copy": ["copy_lines<u8, 2>", "copy_lines<u64, 1>", "transpose<u16>", "convert<float8_e4m3fn, bfloat16, 3, u32>", "convert<complex128, complex128, 5, u64>"],
     "epilogue": ["epilogue<float32, float16, 2>", "epilogue<int32, int32, 1>", "epilogue<int32, bfloat16, 1>", "epilogue<complex64, complex64, 1>", "epilogue<float64, float64, 2>"],
     "mirror": ["mirror<float32, 0>", "mirror<complex128, 1>"],
+    "unpack": ["unpack_int4<bfloat16, 32>", "unpack_int4<float64, 128>", "scale_blocks<float8_e5m2, 128>", "permute<float16>"],
     "split": ["max_exponent<1>", "max_exponent<32>", "balance", "split"],
 }  # fmt: skip
 KERNELS = [Kernel(KERNELS_FOLDER / f"{file}.cu", each) for file in INSTANCES for each in INSTANCES[file]]  # fmt: skip
@@ -24,6 +25,8 @@ SPECS = {
     "small": GemmSpec(m=27, n=27, k=27, batch=10**5, dtype="bf16", activation="gelu_tanh"),
     "thin": GemmSpec(m=3, n=3, k=10**7 + 1, dtype="fp16", trans_b=True, accumulate=True),
     "decode": GemmSpec(m=8, n=50257, k=768, dtype="bf16", trans_b=True),
+    "grouped": GemmSpec(m=999, n=100, k=75, batch=8, grouped="m", dtype="bf16", bias=True),
+    "int4": GemmSpec(m=16, n=4096, k=4096, dtype="bf16", trans_b=True, int4_group=64),
 }
 
 # Those of matmul.cu: each kind of operand, tile and scheduler.
@@ -31,6 +34,8 @@ HOPPER_SPECS = [
     ("hopper", GemmSpec(m=4095, n=4095, k=4095, dtype="fp16", accumulate=True), "shared_256x128_1x2"),
     ("hopper", GemmSpec(m=4096, n=50257, k=768, dtype="bf16", trans_b=True, activation="gelu"), "interleaved_128x192_2x1"),
     ("hopper", GemmSpec(m=4096, n=4096, k=4096, dtype="int8", trans_b=True, scaling="vector", activation="swiglu", bias=True), "turns_128x192"),
+    ("hopper", GemmSpec(m=4096, n=1536, k=2048, batch=128, grouped="m", dtype="bf16", trans_b=True, activation="swiglu", bias=True), "shared_128x256_2x1"),
+    ("hopper", GemmSpec(m=16, n=4096, k=7168, dtype="fp8", trans_b=True, scaling="block"), "turns_64x128"),
     ("triangle", GemmSpec(m=4096, n=4096, k=4096, dtype="bf16", out_dtype="fp32", trans_a=True), "turns_128x128"),
 ]  # fmt: skip
 
@@ -38,7 +43,7 @@ HOPPER_SPECS = [
 def kernels_for(gpu):
     env = Environment.describe(gpu=gpu)
     on_hopper = [registry.backend_named(name).tiled(spec, env, config).kernel() for name, spec, config in HOPPER_SPECS if gpu == "H100"]  # fmt: skip
-    return on_hopper + KERNELS + [kernel for name, spec in SPECS.items() for kernel in registry.backend_named(name).tiled(spec, env).kernels()]  # fmt: skip
+    return on_hopper + KERNELS + [kernel for name, spec in SPECS.items() if (name, gpu) != ("int4", "T4") for kernel in registry.backend_named(name).tiled(spec, env).kernels()]  # fmt: skip
 
 
 @pytest.fixture

@@ -22,7 +22,12 @@ SIZES = {
     "invariant": [(1, 300, 200, 300), (3, 20, 70, 900)],
     "thin": [(1, 3000, 8, 20), (1, 8, 3000, 20), (1, 8, 8, 9000), (2, 150, 40, 600)],
 }
-CASES = [(backend, config) for backend, configs in CONFIGS_OF.items() for config in configs]
+CASES = [
+    (backend, config)
+    for backend, configs in CONFIGS_OF.items()
+    for config in configs
+    if backend in SIZES
+]
 
 
 def random_spec(rng, backend, config):
@@ -83,7 +88,7 @@ def test_on_the_gpu(backend, config):
 
 
 @pytest.mark.parametrize("machine", ["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("backend", CONFIGS_OF)
+@pytest.mark.parametrize("backend", SIZES)
 def test_any_call_of_gemm(request, machine, backend):
     """With views of any strides, vectors and empty matrices."""
     if machine == "stand-in":

@@ -79,7 +79,7 @@ def test_who_asks_for_cublas_gets_it_without_a_word(options):
 @given(
     st.tuples(*[st.integers(0, 33).flatmap(lambda bits: st.integers(1, 2**bits))] * 3),
     st.sampled_from(["fp16", "fp32", "c128"]), st.sampled_from("NT"), st.sampled_from("NT"),
-    st.sampled_from(["T4", "A100"]), st.sampled_from(list(CONFIGS_OF)),
+    st.sampled_from(["T4", "A100"]), st.sampled_from([name for name in CONFIGS_OF if name != "int4"]),
 )  # fmt: skip
 def test_a_tiling_covers_the_product_and_fits_the_gpu(sizes, dtype, trans_a, trans_b, gpu, name):
     m, n, k = sizes
