@@ -86,7 +86,7 @@ def test_the_direct_call_runs_when_scratch_cannot_be_had(torch, randn, error):
     assert error(out, a, b) < 4e-4
 
 
-def test_scratch_stays_under_the_limit(torch, randn, error):
+def test_scratch_stays_under_the_limit(torch, randn, error, cublas_alone):
     a, b, out = randn(4096, 50257), randn(50257, 768), randn(4096, 768)
     torch.cuda.reset_peak_memory_stats()
     gemm(a, b, out=out)
