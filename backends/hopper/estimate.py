@@ -80,4 +80,4 @@ def estimate_seconds(tiled: Tiled, env: Environment) -> float:
         later = _longest(loop + costs["unhidden"] * epilogue, later / 2)
     work = loop + epilogue + (waves - 1) * later
     memory = costs["memory"] * bytes_moved(tiled.spec) / memory_rate(env) * 1e9
-    return float(costs["start"] + _longest(work, memory) / 1e3) / 1e6
+    return float(costs["start"] + costs["share"] * _longest(work, memory) / 1e3) / 1e6
