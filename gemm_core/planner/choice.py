@@ -116,6 +116,9 @@ def _against_specialists(
     if default.backend.name == tuned or effort in ("pad", "peel"):
         able = [each for each in able if each.lead.needs_symmetry]
     able = [each for each in able if default.seconds >= shortest_for(each.lead.name)]
-    rivals = [rival for each in able if (rival := each.best(effort)).is_viable]
-    gain = margin("specialist", request.env)
-    return cheapest([default, *rivals], default, gain, least_gain())
+    best = default
+    # They come by priority, so one that was made for this very shape is met first.
+    for rival in (each.best(effort) for each in able):
+        gain = margin("specialist" if best is default else "takeover", request.env)
+        best = cheapest([best, rival], best, gain, least_gain()) if rival.is_viable else best
+    return best

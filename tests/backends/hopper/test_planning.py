@@ -47,6 +47,11 @@ def test_cublas_keeps_aligned_shapes_and_those_that_need_a_split(spec):
     assert plan(spec, H100).backend == "lt"
 
 
+def test_the_kernels_that_were_made_for_a_shape_keep_it():
+    scores = GemmSpec(m=197, n=197, k=64, batch=3072, dtype="bf16", trans_b=True)
+    assert [plan(each, H100).backend for each in (scores, GPT2.replace(m=86150, n=33, k=1370))] == ["small", "thin"]  # fmt: skip
+
+
 def test_only_the_small_odd_input_is_copied():
     spec = GemmSpec(m=5120, n=700, k=2048, dtype="bf16")
     planned = plan(spec, H100)
