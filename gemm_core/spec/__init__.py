@@ -89,8 +89,9 @@ def _not_bool(value: object) -> object:
 
 
 def _digits(value: object) -> object:
-    """A command line and a CSV file give text."""
-    return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+    """A command line and a CSV file give text. pandas writes a column that has gaps as "128.0"."""
+    text = value.strip().removesuffix(".0") if isinstance(value, str) else ""
+    return int(text) if text.isdecimal() else value
 
 
 def _word(value: object) -> object:

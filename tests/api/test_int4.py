@@ -248,6 +248,11 @@ def test_refusals(call, message):
         call()
 
 
+@pytest.mark.parametrize("text", ["64", " 64.0"])
+def test_a_specs_group_may_be_text(text):
+    assert LAYER.replace(int4_group=text).int4_group == 64
+
+
 def test_the_choice_of_backend():
     t4 = Environment.describe(gpu="T4", cuda="12.4")
     cases = [(LAYER, H100), (LAYER.replace(activation="swiglu"), H100), (LAYER.replace(m=4096), H100), (LAYER.replace(dtype="fp16"), t4)]  # fmt: skip
