@@ -92,6 +92,11 @@ def test_in_blocks_and_tiles(kinds, cublas_alone):
             check(rng, kind, shapes, "swiglu")
 
 
+def turned(array):
+    """NumPy 1 has no mT."""
+    return array.swapaxes(-1, -2) if isinstance(array, np.ndarray) else array.mT
+
+
 @pytest.mark.parametrize("layout", ["row", "col"])
 @pytest.mark.parametrize(("k", "alpha"), [(7, 2), (7, 0), (0, 1)])
 def test_plans(kinds, cublas_alone, layout, k, alpha):
@@ -103,10 +108,10 @@ def test_plans(kinds, cublas_alone, layout, k, alpha):
         spec = GemmSpec(**sizes, k=k, batch=2, dtype="fp32", layout=layout, bias=True, activation=activation)  # fmt: skip
         run = plan(spec, device="cpu" if on_cpu else "cuda")
         for put in [np.asarray] if on_cpu else [np.asarray, DeviceArray.from_numpy]:
-            inputs = (put(a), put(b)) if layout == "row" else (put(b).mT, put(a).mT)
+            inputs = (put(a), put(b)) if layout == "row" else (turned(put(b)), turned(put(a)))
             given = {"bias": put(bias), "alpha": alpha}
             for result in (run(*inputs, **given), run.bind(*inputs, **given)()):
-                result = result if layout == "row" else result.mT
+                result = result if layout == "row" else turned(result)
                 result = result if put is np.asarray else result.to_numpy()
                 assert_product(result, a, b, bias=bias, alpha=alpha, activation=activation)
 
