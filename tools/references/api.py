@@ -67,7 +67,7 @@ def _entry(home: Module, node: ast.FunctionDef | ast.ClassDef) -> Iterator[str]:
     if bases := [name for name in map(ast.unparse, node.bases) if name not in _PYDANTIC_BASES]:
         yield f"Bases: {', '.join(map(code, bases))}."
 
-    rows = [_field(home, node, each) for each in node.body if isinstance(each, ast.AnnAssign)]
+    rows = [_field(home, node, each) for each in _public_fields(node)]
     calls = []
     for name, method in methods.items():
         if name.startswith("_") and name != "__call__":
@@ -82,6 +82,11 @@ def _entry(home: Module, node: ast.FunctionDef | ast.ClassDef) -> Iterator[str]:
     yield from calls
 
 
+def _public_fields(node: ast.ClassDef) -> list[ast.AnnAssign]:
+    fields = (each for each in node.body if isinstance(each, ast.AnnAssign))
+    return [each for each in fields if not ast.unparse(each.target).startswith("_")]
+
+
 def _field(home: Module, owner: ast.ClassDef, node: ast.AnnAssign) -> tuple[str, str, str, str]:
     name = ast.unparse(node.target)
     if owner.name == "GemmSpec":
@@ -94,8 +99,8 @@ def _field(home: Module, owner: ast.ClassDef, node: ast.AnnAssign) -> tuple[str,
 
 def _parts(home: Module, node: ast.stmt) -> Iterator[tuple[Module, ast.ClassDef]]:
     """Our classes that a class's fields hold."""
-    for field in node.body if isinstance(node, ast.ClassDef) else ():
-        for each in ast.walk(field.annotation) if isinstance(field, ast.AnnAssign) else ():
+    for field in _public_fields(node) if isinstance(node, ast.ClassDef) else ():
+        for each in ast.walk(field.annotation):
             match isinstance(each, ast.Name) and home.find(each.id):
                 case Module() as origin, ast.ClassDef() as part:
                     yield origin, part
