@@ -5,6 +5,7 @@ from math import gcd
 from gemm_core.dispatch.lowering import checked_out, lower, out_dtype_of, prototype_of, result_width
 from gemm_core.dispatch.preamble import Lowering, Preamble, require_dtype
 from gemm_core.dispatch.signature import MatmulParams, Signature
+from gemm_core.dispatch.strides import blas_form
 from gemm_core.errors import OperandError
 from gemm_core.spec import derive
 from gemm_core.spec.alignment import ALIGNMENT
@@ -16,11 +17,9 @@ Shape = tuple[int, ...]
 
 def _ld(region: Region) -> int | None:
     """If its last axis makes plain lines."""
-    (lines, width), (*outer, down, across) = region.shape[-2:], region.strides
-    is_plain = not (region.conj or region.neg) and min(outer, default=0) >= 0
-    if is_plain and (across == 1 or width == 1) and (down >= width or lines == 1):
-        return down if lines > 1 else width
-    return None
+    matrix = region._replace(shape=region.shape[-2:], strides=region.strides[-2:])
+    form = blas_form(matrix, "row", is_out=True)  # As for a result, it may not be transposed.
+    return form[1] if form and min(region.strides[:-2], default=0) >= 0 else None
 
 
 def check_shapes(x: Shape, w: Shape, ends: Shape, along_k: bool) -> None:

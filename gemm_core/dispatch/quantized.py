@@ -10,7 +10,7 @@ from gemm_core.runtime.steps import Permute
 from gemm_core.spec import parse_op
 from gemm_core.spec.alignment import ALIGNMENT
 from gemm_core.spec.dtypes import FP8, REALS
-from gemm_core.spec.operands import SCALE_BLOCK, SCALES
+from gemm_core.spec.operands import SCALES, scale_blocks
 from gemm_core.spec.regions import Region, packed_strides
 
 
@@ -45,7 +45,7 @@ def block_shapes(a: Region, b: Region) -> dict[str, tuple[int, ...]] | None:
     """Those of the block scales that these matrices can have."""
     if a.dtype not in FP8 or len(b.shape) != 2:
         return None
-    blocks = tuple(-(-extent // SCALE_BLOCK) for extent in b.shape)
+    blocks = scale_blocks(*b.shape)
     return {"a_scale": (*a.shape[:-1], blocks[0]), "b_scale": blocks}
 
 

@@ -17,8 +17,8 @@ def dequantize(context: PassContext) -> Recipe | None:
         return None
     if context.lead.is_batch_invariant(spec, context.env):
         return None  # Its sums are exact already, and it gives no int32 results.
-    if any(codes <= {"bad-layout", "misaligned"} for codes in context.obstacles(spec)):
-        return None  # A backend fuses the scales, if need be after a later pass.
+    if context.supported_once_copied(spec):
+        return None  # A backend fuses the scales.
     if spec.compute == "int32" or spec.k < FIRST_WRAPPING_K:
         return recipe._replace(own_epilogue=True, sum_dtype="int32", compute="int32")
     return recipe._replace(own_epilogue=True, sum_dtype="float32")
@@ -33,7 +33,7 @@ def unpack(context: PassContext) -> Recipe | None:
     if not needed or (lead.is_specialist and needed in lead.formats):
         return None
     bare = derive(spec, bias=False, activation=None, ldc=None)
-    if any(codes <= {"bad-layout", "misaligned"} for codes in context.obstacles(bare)):
+    if context.supported_once_copied(bare):
         return None
     if spec.int4_group:
         return recipe._replace(unpack=True, copy_b="T")

@@ -118,3 +118,7 @@ class PassContext(NamedTuple):
 
     def supported(self, spec: GemmSpec) -> bool:
         return not all(self.obstacles(spec))
+
+    def supported_once_copied(self, spec: GemmSpec) -> bool:
+        """Whether a backend takes it, if need be after `relayout` and `realign`."""
+        return any(codes <= {"bad-layout", "misaligned"} for codes in self.obstacles(spec))

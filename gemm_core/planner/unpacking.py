@@ -4,13 +4,13 @@ from gemm_core.planner.blocks import Block
 from gemm_core.planner.recipe import Recipe
 from gemm_core.runtime.steps import Copy, ScaleBlocks, Step, UnpackInt4
 from gemm_core.spec.int4 import COLUMNS, DEPTH, Packing
-from gemm_core.spec.operands import SCALE_BLOCK
+from gemm_core.spec.operands import SCALE_BLOCK, scale_blocks
 from gemm_core.spec.regions import Region, Regions
 
 
 def block_scales(recipe: Recipe, start: Block, size: Block) -> Regions:
     n, k = (extent // SCALE_BLOCK for extent in start[2:])
-    width, depth = (-(-extent // SCALE_BLOCK) for extent in size[2:])
+    width, depth = scale_blocks(size.n, size.k)
     return {
         "a_scale": recipe.operands["a_scale"].block((0, start.m, k), (1, size.m, depth)),
         "b_scale": recipe.operands["b_scale"].block((0, n, k), (1, width, depth)),

@@ -38,6 +38,11 @@ SCALES = tuple(name for name, kind in OPERANDS.items() if kind.field == "scaling
 SCALE_BLOCK = 128
 
 
+def scale_blocks(*extents: int) -> tuple[int, ...]:
+    """The block scales along each, of which the last may be for a partial block."""
+    return tuple(-(-extent // SCALE_BLOCK) for extent in extents)
+
+
 def regions_of(spec: GemmSpec) -> Regions:
     """Its operands as they are multiplied, each with three axes, of which the first is the batch.
 
@@ -59,7 +64,7 @@ def regions_of(spec: GemmSpec) -> Regions:
             dtype = getattr(spec, dtype, dtype)
             regions[name] = Region(name, 0, dtype, (spec.batch, spec.m, spec.n), strides)
     if spec.scaling == "block":
-        depth, width = (-(-extent // SCALE_BLOCK) for extent in (spec.k, spec.n))
+        depth, width = scale_blocks(spec.k, spec.n)
         for name, rows in zip(SCALES, (spec.m, width), strict=True):
             regions[name] = Region(name, 0, "float32", (1, rows, depth), (0, depth, 1))
     if spec.grouped:
