@@ -16,13 +16,12 @@ from gemm_core import (
 )
 from gemm_core.spec.dtypes import DTYPES, FP8
 from tests.support.calls import Placed, pick
-from tests.support.machines import KINDS, MACHINES, kinds_on, use_config
+from tests.support.machines import KINDS, MACHINES, ON_HOPPER, kinds_on, use_config
 from tests.support.oracle import assert_product, poison, random
 
 pytestmark = pytest.mark.filterwarnings("ignore::gemm_core.GemmWarning")
 E4M3, H100 = FP8[0], Environment.describe(gpu="H100", cuda="13.0")
 LAYER = GemmSpec(m=4096, n=4096, k=7168, dtype=E4M3, trans_b=True, scaling="block")
-ON_HOPPER = ["H100", pytest.param("real", marks=pytest.mark.gpu)]
 
 
 def operands(rng, rows, n, k, dtypes=(E4M3, E4M3)):

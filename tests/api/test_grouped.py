@@ -23,13 +23,12 @@ from gemm_core.dispatch.signature import MatmulParams
 from gemm_core.spec.dtypes import DTYPES
 from tests.support.calls import Placed, pick
 from tests.support.kinds import Ours
-from tests.support.machines import KINDS, MACHINES, kinds_on, use_config
+from tests.support.machines import KINDS, MACHINES, ON_HOPPER, kinds_on, use_config
 from tests.support.oracle import assert_product, poison, random, with_non_finite
 
 H100 = Environment.describe(gpu="H100", cuda="13.0")
 EXPERTS = GemmSpec(m=4096, n=1536, k=2048, batch=128, grouped="m", dtype="bf16", trans_b=True)
 HOPPER_CONFIGS = registry.backend_named("hopper").configs(EXPERTS, H100)
-ON_HOPPER = ["H100", pytest.param("real", marks=pytest.mark.gpu)]
 
 
 def random_ends(rng, groups, rows):

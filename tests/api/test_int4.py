@@ -22,14 +22,13 @@ from gemm_core import (
 from gemm_core.backends.tiled.backend import CONFIGS_OF
 from gemm_core.spec.dtypes import DTYPES
 from tests.support.calls import Placed, pick
-from tests.support.machines import KINDS, MACHINES, kinds_on, use_config
+from tests.support.machines import KINDS, MACHINES, ON_HOPPER, kinds_on, use_config
 from tests.support.oracle import assert_product, poison, random, with_non_finite
 
 pytestmark = pytest.mark.filterwarnings("ignore::gemm_core.GemmWarning")
 H100 = Environment.describe(gpu="H100", cuda="13.0")
 LAYER = GemmSpec(m=4, n=4096, k=4096, dtype="bf16", trans_b=True, int4_group=128)
 WORD = np.uint32(0xF9A52C70).view("int32")
-ON_A_GPU = ["H100", pytest.param("real", marks=pytest.mark.gpu)]
 
 
 def test_gptqs_words():
@@ -130,7 +129,7 @@ def test_any_sizes_types_and_strides(request, machine):
         check_call(rng, kinds(dtype), dtype, pick(rng, (m,), (m,), (), (2, m)), placed, values)
 
 
-@pytest.mark.parametrize("machine", ON_A_GPU)
+@pytest.mark.parametrize("machine", ON_HOPPER)
 @pytest.mark.parametrize("name", CONFIGS_OF["int4"])
 def test_each_configuration_of_the_fused_kernel(request, monkeypatch, machine, name):
     rng, kinds = np.random.default_rng(CONFIGS_OF["int4"].index(name)), kinds_on(request, machine)
@@ -166,7 +165,7 @@ def test_every_kind_of_array(make):
             assert_product(kind.get(result), x, kind.get(values))
 
 
-@pytest.mark.parametrize("machine", ON_A_GPU)
+@pytest.mark.parametrize("machine", ON_HOPPER)
 def test_it_moves_and_pickles(request, machine):
     kinds_on(request, machine)
     matrix, values = checkpoint(np.random.default_rng(5), 200, 16, 32, "g_idx")
@@ -179,7 +178,7 @@ def test_it_moves_and_pickles(request, machine):
         gemm(np.ones((1, 200), "f2"), on_gpu)
 
 
-@pytest.mark.parametrize("machine", ON_A_GPU)
+@pytest.mark.parametrize("machine", ON_HOPPER)
 def test_one_executable_serves_a_range_of_rows_and_any_matrix(request, monkeypatch, machine):
     kinds_on(request, machine)
     rng, steps = np.random.default_rng(6), use_config(monkeypatch, "int4", None)

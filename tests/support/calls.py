@@ -112,9 +112,7 @@ class Placed:
         return values
 
 
-def check_random_call(
-    rng, kind, types, backend=None, largest=(40, 40, 40), remedies=True, **options
-):
+def check_random_call(rng, kind, types, backend=None, largest=(40, 40, 40), remedies=True):
     """`largest` bounds m, n and k."""
 
     def extent(most):
@@ -190,7 +188,7 @@ def check_random_call(
     arguments = {name: each.array for name, each in placed.items()}
     try:
         result = gemm(
-            **arguments, **shared, **kind.options, **options,
+            **arguments, **shared, **kind.options,
             out=out and out.array, out_dtype=types.out_dtype, backend=backend, remedies=remedies,
         )  # fmt: skip
         assert result is out.array if out else kind.is_result(result)

@@ -1,12 +1,12 @@
 """One test body for the CPU, for stand-ins of several GPUs, and for a real one."""
 
-import numpy as np
 import pytest
 
 from gemm_core import registry
 from tests.support.kinds import GPU_KINDS, HOST_KINDS, STANDARD, Numpy
 
 MACHINES = ["cpu", "H100", "A100", pytest.param("real", marks=pytest.mark.gpu)]
+ON_HOPPER = ["H100", pytest.param("real", marks=pytest.mark.gpu)]
 KINDS = [
     *(pytest.param(kind, id=f"host {name}") for name, kind in HOST_KINDS.items()),
     *(pytest.param(GPU_KINDS[name], id=name, marks=pytest.mark.gpu) for name in ("torch", "cupy", "jax", "ours")),
@@ -27,7 +27,3 @@ def use_config(monkeypatch, backend, config):
     compile_ = type(ours).compile
     monkeypatch.setattr(ours, "compile", lambda step, env, _: steps.append(step) or compile_(ours, step, env, config))  # fmt: skip
     return steps
-
-
-def same_bits(one, other):
-    return np.asarray(one).tobytes() == np.asarray(other).tobytes()

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gemm_core import DeviceArray, Environment, GemmSpec, diagnose, gemm, plan, plan_for, registry
+from tests.support.machines import use_config
 from tests.support.oracle import assert_product, random
 
 pytestmark = pytest.mark.filterwarnings("ignore::gemm_core.GemmWarning")
@@ -80,9 +81,7 @@ def test_a_symmetric_product(standin, side, backend, remedies):
 @pytest.mark.parametrize("config", ["turns_64x64", "interleaved_64x256"])
 def test_one_executable_serves_a_range_of_rows(machine, monkeypatch, config):
     """Each of the tensor maps of an operand has its own count of rows, which must follow m."""
-    ours, rng = registry.backend_named("hopper"), np.random.default_rng(0)
-    compile_, compiled = ours.compile, []
-    monkeypatch.setattr(ours, "compile", lambda step, env, _: compiled.append(step) or compile_(step, env, config))  # fmt: skip
+    rng, compiled = np.random.default_rng(0), use_config(monkeypatch, "hopper", config)
     k = 40 if "interleaved" in config else 37
     b = random(rng, (21, k), "bfloat16")
     rows = (130, 160, 129, 145, 151, 138)
